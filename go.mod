@@ -18,3 +18,8 @@ require (
 	golang.org/x/time v0.16.0
 	sigs.k8s.io/yaml v1.6.0
 )
+
+require (
+	github.com/jackc/pgpassfile v1.0.0 // indirect
+	github.com/jackc/pgservicefile v0.0.0-20240606120523-5a60cdf6a761 // indirect
+)
