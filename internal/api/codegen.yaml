@@ -1,0 +1,13 @@
+package: api
+output: routes.gen.go
+generate:
+  chi-server: true
+additional-imports:
+  - {alias: ., package: caserver/openapi}
+compatibility:
+  always-prefix-enum-values: true
+output-options:
+  prefer-skip-optional-pointer: true
+  prefer-skip-optional-pointer-with-omitzero: true
+  name-normalizer: ToCamelCaseWithInitialisms
+  additional-initialisms: [CA, CAs, CRL, CSR, PEM, JWKS, IPs, URIs, CIDRs, SHA256]

@@ -1,0 +1,64 @@
+package pki
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"crypto/x509"
+	"encoding/hex"
+	"fmt"
+	"strings"
+	"time"
+)
+
+// ParseCertificates reads the certificates in data, in order, passing over keys. It returns at least one.
+func ParseCertificates(data []byte) ([]*x509.Certificate, error) {
+	blocks, err := readBlocks(data)
+	if err != nil {
+		return nil, err
+	}
+	var certificates []*x509.Certificate
+	for _, b := range blocks {
+		if b.label != "" && !strings.HasSuffix(b.label, "CERTIFICATE") {
+			continue
+		}
+		certificate, err := x509.ParseCertificate(b.der)
+		if err != nil {
+			return nil, fmt.Errorf("certificate %d cannot be read: %w", len(certificates)+1, err)
+		}
+		certificates = append(certificates, certificate)
+	}
+	if len(certificates) == 0 {
+		return nil, fmt.Errorf("it holds %s, not a certificate", describe(blocks[0]))
+	}
+	return certificates, nil
+}
+
+// ParsePool reads a trust bundle.
+func ParsePool(data []byte) (*x509.CertPool, error) {
+	certificates, err := ParseCertificates(data)
+	if err != nil {
+		return nil, err
+	}
+	pool := x509.NewCertPool()
+	for _, certificate := range certificates {
+		pool.AddCert(certificate)
+	}
+	return pool, nil
+}
+
+// Fingerprint is the SHA-256 of a DER certificate, in lower-case hex.
+func Fingerprint(der []byte) string {
+	sum := sha256.Sum256(der)
+	return hex.EncodeToString(sum[:])
+}
+
+// SignedBy reports whether issuer's name and key made the certificate.
+func SignedBy(certificate, issuer *x509.Certificate) bool {
+	return bytes.Equal(certificate.RawIssuer, issuer.RawSubject) &&
+		issuer.CheckSignature(certificate.SignatureAlgorithm, certificate.RawTBSCertificate, certificate.Signature) == nil
+}
+
+// RenewAfter is the time at two thirds of a certificate's life.
+func RenewAfter(notBefore, notAfter time.Time) time.Time {
+	return notBefore.Add(notAfter.Sub(notBefore) / 3 * 2).Truncate(time.Second)
+}
