@@ -1,0 +1,100 @@
+// Package cli holds the commands of caserver. A command is a struct of flags with a method
+// Run(context.Context, *app) error; it reads its input, calls the service or a package, and prints.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/alecthomas/kong"
+)
+
+// version is set at build time with -ldflags "-X caserver/internal/cli.version=...".
+var version = "dev"
+
+// root is the command tree, in the order that help lists it.
+type root struct {
+	App app `embed:"" group:"Connection and output:"`
+
+	Version versionCmd `cmd:"" help:"Print the version."`
+}
+
+// app is what every command shares: the global flags and the standard streams.
+type app struct {
+	URL     string `placeholder:"URL" env:"CASERVER_URL" help:"The service, such as https://ca.example.com:8443. Default: the one on this machine."`
+	Token   string `placeholder:"TOKEN" env:"CASERVER_TOKEN" help:"The credential. Prefer the variable, since other users can read a command line."`
+	Trust   string `placeholder:"FILE" env:"CASERVER_TRUST" help:"The CAs that verify the service: its trust.pem."`
+	DataDir string `placeholder:"DIR" env:"CASERVER_DATA_DIR" help:"The folder of the service on this machine. Default: /var/lib/caserver for root, else ~/.local/state/caserver."`
+	Output  string `short:"o" enum:"table,json" default:"table" env:"CASERVER_OUTPUT" help:"Print a table for people, or json for scripts."`
+
+	stdin          io.Reader
+	stdout, stderr io.Writer
+}
+
+// The exit codes, as diff and grep use them.
+const (
+	exitFailure = 1
+	exitUnknown = 2
+)
+
+// An exitError gives an error an exit code of its own.
+type exitError struct {
+	code int
+	error
+}
+
+// Main runs the process's command line until it ends or is interrupted, and returns the exit code.
+func Main() int {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	// A second signal ends a command that is slow to stop.
+	context.AfterFunc(ctx, stop)
+	return Run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr)
+}
+
+// Run runs one command line and returns its exit code.
+func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	tree := &root{App: app{stdin: stdin, stdout: stdout, stderr: stderr}}
+	helped := false
+	parser := newParser(tree, kong.Writers(stdout, stderr), kong.Exit(func(int) { helped = true }))
+	if len(args) == 0 {
+		args = []string{"--help"}
+	}
+	command, err := parser.Parse(args)
+	if helped {
+		return 0
+	}
+	if err != nil {
+		fmt.Fprintf(stderr, "caserver: %s\nAdd --help to see the flags and examples.\n", err)
+		return exitUnknown
+	}
+	command.BindTo(ctx, (*context.Context)(nil))
+	if err = command.Run(&tree.App); err == nil {
+		return 0
+	}
+	fmt.Fprintf(stderr, "caserver: %s\n", err)
+	if exit, ok := errors.AsType[exitError](err); ok {
+		return exit.code
+	}
+	return exitFailure
+}
+
+func newParser(tree *root, options ...kong.Option) *kong.Kong {
+	return kong.Must(tree, append(options,
+		kong.Name("caserver"),
+		kong.Description("A certificate authority for Kubernetes and etcd clusters."),
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true, NoExpandSubcommands: true, WrapUpperBound: 120}),
+	)...)
+}
+
+type versionCmd struct{}
+
+func (versionCmd) Run(a *app) error {
+	_, err := fmt.Fprintln(a.stdout, "caserver", version)
+	return err
+}
