@@ -1,0 +1,41 @@
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
+LDFLAGS = -X caserver/internal/cli.version=$(VERSION)
+
+.PHONY: help run build test e2e lint generate bench dist clean
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
+
+run: ## Start the service on its private Postgres; ARGS go to caserver serve
+	@scripts/install.sh postgres
+	go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/caserver
+	@exec bin/caserver serve $(ARGS)
+
+build: ## Build caserver and kube-signer into bin/
+	go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
+
+test: ## Run the tests that need only Postgres; ARGS go to go test
+	@scripts/install.sh postgres
+	go test $(ARGS) ./...
+
+# A control plane takes about 1 GB and keeps two cores busy, so the packages run one at a time.
+e2e: ## Run the tests against real Kubernetes, etcd and Prometheus; TOPIC picks one folder of test/e2e
+	@scripts/install.sh postgres e2e
+	go test -tags e2e -p 1 -count 1 -timeout 15m $(ARGS) ./test/e2e/$(or $(TOPIC),...)
+
+lint: ## Run gofmt, go vet, staticcheck and shellcheck, and check that generated code is current
+	@scripts/install.sh lint
+	scripts/lint.sh
+
+generate: ## Generate the routes and the client from the OpenAPI file
+	go generate ./...
+
+bench: ## Measure caserver beside Vault and cfssl; ARGS go to the benchmark
+	@scripts/install.sh postgres bench
+	PATH="$$(scripts/programs-dir.sh)/bin:$$PATH" go run ./bench $(ARGS)
+
+dist: ## Build release archives and checksums into dist/; PLATFORMS narrows them, as in linux/amd64
+	scripts/dist.sh '$(VERSION)' $(PLATFORMS)
+
+clean: ## Remove what build and dist made
+	rm -rf bin dist

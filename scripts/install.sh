@@ -1,0 +1,123 @@
+#!/usr/bin/env bash
+# Installs the missing programs of each named set, and changes nothing where all are there.
+#
+#   postgres   the server binaries, from the system's package manager
+#   lint       the checker of shell scripts
+#   e2e        the real programs that test/e2e runs (Debian or Ubuntu, and micromamba)
+#   bench      Vault and cfssl (micromamba)
+set -euo pipefail
+cd "$(dirname "$0")/.."
+programs=$(scripts/programs-dir.sh)
+
+die() {
+	echo "install: $*" >&2
+	exit 1
+}
+
+have() { PATH=$PATH:/usr/sbin command -v "$1" >/dev/null; }
+
+as_root() {
+	if [ "$(id -u)" = 0 ]; then
+		"$@"
+	else
+		have sudo || die "there is no sudo; as root, run: $*"
+		sudo "$@"
+	fi
+}
+
+# system_packages NAME... takes Debian's names; only Postgres is called otherwise elsewhere.
+system_packages() {
+	echo "install: $* from the system's package manager" >&2
+	if have apt-get; then
+		# One unreachable third-party source fails the update but not the install.
+		as_root apt-get update -qq || true
+		as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+			-o DPkg::Lock::Timeout=600 "$@" >/dev/null
+	elif have dnf; then
+		as_root dnf install -y "${@/#postgresql/postgresql-server}"
+	elif have zypper; then
+		as_root zypper install -y "${@/#postgresql/postgresql-server}"
+	elif have pacman; then
+		as_root pacman -S --needed --noconfirm "$@"
+	elif have apk; then
+		as_root apk add "$@"
+	elif have brew; then
+		brew install "${@/#postgresql/postgresql@17}"
+	else
+		die "no known package manager; install these yourself: $*"
+	fi
+}
+
+# from_system PROGRAM:PACKAGE...
+from_system() {
+	local pair missing=()
+	for pair; do
+		have "${pair%:*}" || missing+=("${pair#*:}")
+	done
+	[ ${#missing[@]} = 0 ] || system_packages "${missing[@]}"
+}
+
+# from_conda PACKAGE=VERSION...
+from_conda() {
+	local spec verb=create missing=()
+	for spec; do
+		compgen -G "$programs/conda/conda-meta/${spec/=/-}-*.json" >/dev/null || missing+=("$spec")
+	done
+	[ ${#missing[@]} != 0 ] || return 0
+	have micromamba || die "micromamba is not on the PATH, and ${missing[*]} come from conda-forge;" \
+		"install it (https://mamba.readthedocs.io) and run this again"
+	echo "install: ${missing[*]} from conda-forge into $programs" >&2
+	[ ! -d "$programs/conda/conda-meta" ] || verb=install
+	micromamba "$verb" -q -y -p "$programs/conda" --override-channels -c conda-forge "${missing[@]}" >/dev/null
+}
+
+# expose PROGRAM[:NAME]... links chosen programs only, so that conda's openssl and psql hide nobody's.
+expose() {
+	local pair
+	mkdir -p "$programs/bin"
+	for pair; do
+		ln -sf "../conda/bin/${pair%:*}" "$programs/bin/${pair#*:}"
+	done
+}
+
+# from_go MODULE NAME builds the tool that tools/MODULE/go.mod pins, again whenever that file changes.
+from_go() {
+	local built=$programs/$1.go.mod
+	if [ -x "$programs/bin/$2" ] && cmp -s "tools/$1/go.mod" "$built"; then
+		return
+	fi
+	echo "install: building $2 into $programs" >&2
+	go build -C "tools/$1" -ldflags='-s -w' -o "$programs/bin/$2" tool
+	cp "tools/$1/go.mod" "$built"
+}
+
+install_postgres() {
+	if ! go run ./scripts/findpostgres >/dev/null 2>&1; then
+		system_packages postgresql
+		go run ./scripts/findpostgres >/dev/null
+	fi
+}
+
+install_lint() { from_system shellcheck:shellcheck; }
+
+install_e2e() {
+	from_system curl:curl openssl:openssl prometheus:prometheus promtool:prometheus pgbouncer:pgbouncer \
+		chromium:chromium systemd-analyze:systemd keytool:default-jre-headless unshare:util-linux
+	from_conda kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 \
+		vault=2.0.1 kubernetes-helm=4.2.0 docker-compose=5.5.1 postgresql=18.6
+	expose kube-apiserver kube-controller-manager kubeadm kubelet kubectl etcd:etcd-3.4 etcdctl \
+		vault helm docker-compose postgres:postgres-18
+	from_go etcd etcd-3.7
+}
+
+install_bench() {
+	from_conda vault=2.0.1
+	expose vault
+	from_go cfssl cfssl
+}
+
+[ $# != 0 ] || die "name one or more of: postgres lint e2e bench"
+for set; do
+	have "install_$set" || die "no set is called $set; there are: postgres lint e2e bench"
+	"install_$set"
+done
