@@ -2,13 +2,19 @@ package cli
 
 import (
 	"cmp"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"strings"
 
 	"caserver/client"
 	"caserver/internal/pki"
+	"caserver/internal/problem"
+	"caserver/openapi"
 )
 
 // defaultDataDir is the folder of the service on this machine when --data-dir is not given.
@@ -37,7 +43,7 @@ func (a *app) connect() (*client.Client, error) {
 		config.URL = localURL
 	}
 	if err == nil && strings.TrimRight(config.URL, "/") == strings.TrimRight(localURL, "/") {
-		if config.Token == "" {
+		if config.Token == "" && a.ClientCert == "" {
 			// Public commands need no token, and the others get the service's own refusal.
 			config.Token, _ = a.readLocal("admin.token")
 		}
@@ -47,15 +53,54 @@ func (a *app) connect() (*client.Client, error) {
 		}
 	}
 	if trust != "" {
-		data, err := os.ReadFile(trust)
-		if err != nil {
+		if config.Trust, err = parseInput(a, trust, pki.ParsePool); err != nil {
 			return nil, fmt.Errorf("--trust: %w", err)
 		}
-		if config.Trust, err = pki.ParsePool(data); err != nil {
-			return nil, fmt.Errorf("--trust %s: %w", trust, err)
+	}
+	if a.ClientCert != "" {
+		if config.Certificate, err = a.clientCertificate(); err != nil {
+			return nil, fmt.Errorf("--client-cert: %w", err)
 		}
 	}
 	return client.New(config)
+}
+
+func (a *app) clientCertificate() (*tls.Certificate, error) {
+	if a.Token != "" {
+		return nil, errors.New("a token is set too, and would be used in its place; unset CASERVER_TOKEN")
+	}
+	pair, err := a.readKeyPair(a.ClientCert, cmp.Or(a.ClientKey, a.ClientCert))
+	if err != nil {
+		return nil, err
+	}
+	certificate, err := tls.X509KeyPair([]byte(pair.Certificate), []byte(pair.Key))
+	return &certificate, err
+}
+
+func isUntrusted(err error) bool { return errors.As(err, new(*tls.CertificateVerificationError)) }
+
+// explain writes an error for the terminal, adding the remedy where the cause lies in the connection.
+func explain(err error) string {
+	if refusal, ok := errors.AsType[*openapi.Problem](err); ok {
+		hint, named := flagHints[problem.Code(refusal.Code)]
+		return printable(err.Error()) + when(named, "\n"+hint)
+	}
+	text := printableLines(err.Error())
+	switch network, _ := errors.AsType[*net.OpError](err); {
+	case errors.As(err, new(x509.HostnameError)):
+		return text + "\nUse one of those names in CASERVER_URL, or give the service this one with --tls-name."
+	case isUntrusted(err):
+		return text + "\nSet CASERVER_TRUST to a current copy of the service's trust.pem."
+	case network != nil && network.Op == "dial":
+		return text + "\nCheck that the service runs, and that CASERVER_URL names it."
+	}
+	return text
+}
+
+// flagHints translate the remedies that the service words for its API.
+var flagHints = map[problem.Code]string{
+	problem.Unauthenticated:      "Set CASERVER_TOKEN. On the service's own machine, run this as a user who can read its admin.token.",
+	problem.NeedsAcknowledgement: "To accept that, add --acknowledge.",
 }
 
 func (a *app) readLocal(name string) (string, error) {

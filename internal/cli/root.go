@@ -1,5 +1,6 @@
 // Package cli holds the commands of caserver. A command is a struct of flags with a method
-// Run(context.Context, *app) error; it reads its input, calls the service or a package, and prints.
+// Run(context.Context, *app) error, which may also take a *client.Client. It reads its input, calls the service
+// or a package, and prints.
 package cli
 
 import (
@@ -21,25 +22,46 @@ var version = "dev"
 type root struct {
 	App app `embed:"" group:"Connection and output:"`
 
-	Version versionCmd `cmd:"" help:"Print the version."`
+	Cluster clusterCmd `cmd:"" group:"Describe:" help:"Create, adopt and change clusters."`
+	Node    nodeCmd    `cmd:"" group:"Describe:" help:"Register nodes, and cut them off."`
+	Profile profileCmd `cmd:"" group:"Describe:" help:"Say what certificates look like and who may hold them."`
+	Token   tokenCmd   `cmd:"" group:"Describe:" help:"Create and revoke credentials for this service."`
+
+	Sign    signCmd    `cmd:"" group:"Issue:" help:"Get one certificate."`
+	Request requestCmd `cmd:"" group:"Issue:" help:"Approve or deny waiting requests."`
+	Revoke  revokeCmd  `cmd:"" group:"Issue:" help:"Revoke certificates by serial, file, holder or key."`
+
+	CA             caCmd             `cmd:"" group:"Keys:" help:"Create, import and rotate CAs; fetch bundles and revocation lists."`
+	ServiceAccount serviceAccountCmd `cmd:"" group:"Keys:" help:"Fetch and rotate the key of service-account tokens."`
+
+	Certificate certificateCmd `cmd:"" group:"Inspect:" help:"Search and show what was issued."`
+	Expiry      expiryCmd      `cmd:"" group:"Inspect:" help:"List what is about to expire."`
+	Audit       auditCmd       `cmd:"" group:"Inspect:" help:"Search the audit trail, newest first."`
+	Service     serviceCmd     `cmd:"" group:"Inspect:" help:"Fetch the service's own status, trust bundle, metrics and API description."`
+	Whoami      whoamiCmd      `cmd:"" group:"Inspect:" help:"Describe the credential in use."`
+	Version     versionCmd     `cmd:"" group:"Inspect:" help:"Print the version."`
 }
 
 // app is what every command shares: the global flags and the standard streams.
 type app struct {
-	URL     string `placeholder:"URL" env:"CASERVER_URL" help:"The service, such as https://ca.example.com:8443. Default: the one on this machine."`
-	Token   string `placeholder:"TOKEN" env:"CASERVER_TOKEN" help:"The credential. Prefer the variable, since other users can read a command line."`
-	Trust   string `placeholder:"FILE" env:"CASERVER_TRUST" help:"The CAs that verify the service: its trust.pem."`
-	DataDir string `placeholder:"DIR" env:"CASERVER_DATA_DIR" help:"The folder of the service on this machine. Default: /var/lib/caserver for root, else ~/.local/state/caserver."`
-	Output  string `short:"o" enum:"table,json" default:"table" env:"CASERVER_OUTPUT" help:"Print a table for people, or json for scripts."`
+	URL        string `placeholder:"URL" env:"CASERVER_URL" help:"The service, such as https://ca.example.com:8443. Default: the one on this machine."`
+	Token      string `placeholder:"TOKEN" env:"CASERVER_TOKEN" help:"The credential. Prefer the variable, since other users can read a command line."`
+	Trust      string `placeholder:"FILE" env:"CASERVER_TRUST" help:"The CAs that verify the service: its trust.pem."`
+	ClientCert string `placeholder:"FILE" env:"CASERVER_CLIENT_CERT" help:"A node or kubelet certificate, as the credential in place of a token."`
+	ClientKey  string `placeholder:"FILE" env:"CASERVER_CLIENT_KEY" help:"Its key, unless that is in the same file."`
+	DataDir    string `placeholder:"DIR" env:"CASERVER_DATA_DIR" help:"The folder of the service on this machine. Default: /var/lib/caserver for root, else ~/.local/state/caserver."`
+	Output     string `short:"o" enum:"table,json" default:"table" env:"CASERVER_OUTPUT" help:"Print a table for people, or json for scripts."`
 
 	stdin          io.Reader
 	stdout, stderr io.Writer
 }
 
-// The exit codes, as diff and grep use them.
+// The exit codes. The first two are as diff and grep use them.
 const (
 	exitFailure = 1
 	exitUnknown = 2
+	// exitWaiting means that the same command may succeed once someone else has acted.
+	exitWaiting = 3
 )
 
 // An exitError gives an error an exit code of its own.
@@ -47,6 +69,8 @@ type exitError struct {
 	code int
 	error
 }
+
+func (e exitError) Unwrap() error { return e.error }
 
 // Main runs the process's command line until it ends or is interrupted, and returns the exit code.
 func Main() int {
@@ -66,18 +90,29 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		args = []string{"--help"}
 	}
 	command, err := parser.Parse(args)
+	// A command that only groups others lists them.
+	if failure, ok := errors.AsType[*kong.ParseError](err); ok && !helped && failure.Context.Error == nil {
+		if node := failure.Context.Selected(); node != nil && len(node.Children) > 0 {
+			parser.Stdout = stderr
+			failure.Context.PrintUsage(false)
+			return exitUnknown
+		}
+	}
 	if helped {
 		return 0
 	}
 	if err != nil {
-		fmt.Fprintf(stderr, "caserver: %s\nAdd --help to see the flags and examples.\n", err)
+		fmt.Fprintf(stderr, "caserver: %s\nAdd --help to see the flags and examples.\n", printable(err.Error()))
 		return exitUnknown
 	}
 	command.BindTo(ctx, (*context.Context)(nil))
-	if err = command.Run(&tree.App); err == nil {
+	if err = command.BindSingletonProvider(tree.App.connect); err == nil {
+		err = command.Run(&tree.App)
+	}
+	if err == nil {
 		return 0
 	}
-	fmt.Fprintf(stderr, "caserver: %s\n", err)
+	fmt.Fprintf(stderr, "caserver: %s\n", explain(err))
 	if exit, ok := errors.AsType[exitError](err); ok {
 		return exit.code
 	}
@@ -90,11 +125,4 @@ func newParser(tree *root, options ...kong.Option) *kong.Kong {
 		kong.Description("A certificate authority for Kubernetes and etcd clusters."),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true, NoExpandSubcommands: true, WrapUpperBound: 120}),
 	)...)
-}
-
-type versionCmd struct{}
-
-func (versionCmd) Run(a *app) error {
-	_, err := fmt.Fprintln(a.stdout, "caserver", version)
-	return err
 }

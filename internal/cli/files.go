@@ -1,0 +1,166 @@
+package cli
+
+import (
+	"bytes"
+	"crypto"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/google/renameio/v2"
+	"sigs.k8s.io/yaml"
+
+	"caserver/internal/pki"
+)
+
+// maxInput bounds a file of keys, certificates or settings.
+const maxInput = 1 << 20
+
+// readInput reads a file, or standard input for "-". Pipes are welcome, so that a key need not touch a disk.
+func (a *app) readInput(path string, limit int64) ([]byte, error) {
+	in := a.stdin
+	if path != "-" {
+		file, err := os.Open(path)
+		if err != nil {
+			return nil, err
+		}
+		defer file.Close()
+		in = file
+	}
+	data, err := io.ReadAll(io.LimitReader(in, limit+1))
+	if int64(len(data)) > limit {
+		return nil, fmt.Errorf("%s is larger than %d MiB; check that it is the right file", inputName(path), limit>>20)
+	}
+	return data, err
+}
+
+func inputName(path string) string {
+	if path == "-" {
+		return "standard input"
+	}
+	return path
+}
+
+// parseInput reads a file here, before any of it is sent, so that a private key given by mistake stays on this machine.
+func parseInput[T any](a *app, path string, parse func([]byte) (T, error)) (value T, err error) {
+	data, err := a.readInput(path, maxInput)
+	if err != nil {
+		return value, err
+	}
+	if value, err = parse(data); err != nil {
+		err = fmt.Errorf("%s: %w", inputName(path), err)
+	}
+	return value, err
+}
+
+// readDocument reads JSON or YAML, and refuses a field that T lacks.
+func readDocument[T any](a *app, path string) (T, error) {
+	return parseInput(a, path, func(data []byte) (value T, err error) {
+		text := []byte(pki.Text(data))
+		var fields map[string]any
+		if yaml.Unmarshal(text, &fields) == nil && len(fields) == 0 {
+			return value, errors.New("it is empty")
+		}
+		return value, yaml.UnmarshalStrict(text, &value)
+	})
+}
+
+func certificatesPEM(certificates []*x509.Certificate) (text string) {
+	for _, certificate := range certificates {
+		text += string(pki.EncodeCertificates(certificate.Raw))
+	}
+	return text
+}
+
+func keyPEM(key crypto.Signer) (string, error) {
+	encoded, err := pki.EncodePrivateKey(key)
+	return string(encoded), err
+}
+
+// The modes of the files that commands write.
+const (
+	publicMode  fs.FileMode = 0o644
+	privateMode fs.FileMode = 0o600
+)
+
+// An output is standard output, or a file that appears whole or not at all. It is opened before the service is
+// called, so that a path which cannot be written wastes no token or certificate.
+type output struct {
+	stdout io.Writer
+	file   *renameio.PendingFile
+}
+
+func (a *app) openOutput(path string, mode fs.FileMode) (*output, error) {
+	if path == "" || path == "-" {
+		return &output{stdout: a.stdout}, nil
+	}
+	// Renaming over a link would leave its target, which programs may read, as it was.
+	if target, err := filepath.EvalSymlinks(path); err == nil {
+		path = target
+	}
+	if info, err := os.Stat(path); err == nil {
+		if !info.Mode().IsRegular() {
+			return nil, fmt.Errorf("%s is not a regular file; name a file, or - for standard output", path)
+		}
+		if old, _ := a.readInput(path, maxInput); mode == publicMode && holdsKey(old) {
+			return nil, fmt.Errorf("%s holds a private key, which writing there would destroy; name another file", path)
+		}
+	}
+	options := []renameio.Option{renameio.WithTempDir(filepath.Dir(path)), renameio.WithPermissions(mode)}
+	if mode == publicMode {
+		options = append(options, renameio.WithExistingPermissions())
+	}
+	file, err := renameio.NewPendingFile(path, options...)
+	if failure, ok := errors.AsType[*fs.PathError](err); ok {
+		err = fmt.Errorf("%s cannot be written: %w", path, failure.Err)
+	}
+	return &output{file: file}, err
+}
+
+func holdsKey(data []byte) bool {
+	_, err := pki.ParsePrivateKey(data)
+	return err == nil || bytes.Contains(data, []byte("PRIVATE KEY-----")) || bytes.Contains(data, []byte("client-key-data:"))
+}
+
+func (o *output) commit(data []byte) error {
+	if o.file == nil {
+		if isTerminal(o.stdout) {
+			data = []byte(printableLines(string(data)))
+		}
+		_, err := o.stdout.Write(data)
+		return err
+	}
+	if _, err := o.file.Write(data); err != nil {
+		return err
+	}
+	return o.file.CloseAtomicallyReplace()
+}
+
+// discard removes what was not committed.
+func (o *output) discard() {
+	if o.file != nil {
+		o.file.Cleanup()
+	}
+}
+
+// save writes what fetch returns.
+func (a *app) save(path string, mode fs.FileMode, fetch func() ([]byte, error)) error {
+	out, err := a.openOutput(path, mode)
+	if err != nil {
+		return err
+	}
+	defer out.discard()
+	data, err := fetch()
+	if err != nil {
+		return err
+	}
+	return out.commit(data)
+}
+
+type outFlag struct {
+	Out string `placeholder:"FILE" help:"Write to this file, wholly or not at all, in place of standard output."`
+}

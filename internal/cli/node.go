@@ -1,0 +1,204 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"reflect"
+	"slices"
+
+	"caserver/client"
+	"caserver/internal/policy"
+	"caserver/openapi"
+)
+
+type nodeCmd struct {
+	Create     nodeCreateCmd     `cmd:"" aliases:"add" help:"Register a node."`
+	List       nodeListCmd       `cmd:"" help:"List a cluster's nodes."`
+	Show       nodeShowCmd       `cmd:"" help:"Show a node and its last report."`
+	Update     nodeUpdateCmd     `cmd:"" help:"Change a node's roles, names or addresses."`
+	Admission  nodeAdmissionCmd  `cmd:"" help:"Stop one node from renewing, or let a bootstrap token take its name."`
+	Revoke     nodeRevokeCmd     `cmd:"" help:"Cut a node off, revoking its certificates and tokens."`
+	Readmit    nodeReadmitCmd    `cmd:"" help:"Let a node that was cut off enrol again."`
+	Delete     nodeDeleteCmd     `cmd:"" help:"Delete a node, revoking its certificates and tokens."`
+	Assignment nodeAssignmentCmd `cmd:"" help:"Show all that a node should hold and trust now."`
+	Report     nodeReportCmd     `cmd:"" help:"Say what a node without an agent uses and trusts."`
+	Lease      nodeLeaseCmd      `cmd:"" help:"Ask for a node's turn to restart a service, or give the turn back."`
+}
+
+type nodeArg struct {
+	Name string `arg:"" name:"node" help:"The node's name."`
+	inCluster
+}
+
+type nodeFlags struct {
+	Role    []string `placeholder:"ROLE" help:"control-plane, etcd, worker, or a label that a custom profile names."`
+	DNSName []string `placeholder:"NAME" help:"A DNS name besides the node's own."`
+	IP      []string `placeholder:"ADDRESS" help:"An address of the node."`
+}
+
+func (f nodeFlags) over(spec openapi.NodeSpec) openapi.NodeSpec {
+	return openapi.NodeSpec{Roles: extend(spec.Roles, f.Role), DNSNames: extend(spec.DNSNames, f.DNSName), IPs: extend(spec.IPs, f.IP)}
+}
+
+func nodeSpec(n *openapi.Node) openapi.NodeSpec {
+	others := slices.DeleteFunc(slices.Clone(n.DNSNames), func(name string) bool { return name == n.Name })
+	return openapi.NodeSpec{Roles: n.Roles, DNSNames: others, IPs: n.IPs}
+}
+
+func nodeStatus(n *openapi.Node) []string {
+	return present(when(n.CutOff, "cut off"), when(n.Renewal != openapi.RenewalAuto, "renewal "+string(n.Renewal)), when(n.Imported, "imported"))
+}
+
+func describeNode(n *openapi.Node) record {
+	r := record{
+		{"Node", n.Name}, {"Roles", n.Roles}, {"DNS names", n.DNSNames}, {"Short names", n.ShortNames}, {"IPs", n.IPs},
+		{"Status", nodeStatus(n)}, {"Created", n.CreatedAt}, {"Reported", moment(n.ReportedAt)},
+	}
+	if n.Report == nil {
+		return r
+	}
+	r = append(r, field{"Agent", n.Report.Agent}, field{"Signs tokens with", n.Report.SigningKeyID})
+	for _, profile := range slices.Sorted(maps.Keys(n.Report.Certificates)) {
+		r = append(r, field{"Uses " + profile, n.Report.Certificates[profile]})
+	}
+	for _, service := range slices.Sorted(maps.Keys(n.Report.Health)) {
+		r = append(r, field{"Service " + service, when(!n.Report.Health[service], "not ") + "healthy"})
+	}
+	return slices.Concat(r, each("Trusts", n.Report.Trusts), each("Problem", n.Report.Problems))
+}
+
+// each gives every value a line of its own.
+func each(label string, values []string) (r record) {
+	for _, value := range values {
+		r = append(r, field{label, value})
+	}
+	return r
+}
+
+type nodeCreateCmd struct {
+	nodeArg
+	nodeFlags
+}
+
+func (nodeCreateCmd) Help() string {
+	return `Every certificate of the node takes its names from this record. Running the same command again changes nothing.
+
+	caserver node create cp1 -c prod --role control-plane,etcd --ip 192.0.2.10
+	caserver node create w1.example.com -c prod --role worker --ip 192.0.2.21`
+}
+
+func (c *nodeCreateCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	spec := c.over(openapi.NodeSpec{})
+	existing, err := api.GetNode(ctx, c.Cluster, c.Name)
+	if isMissing(err) {
+		return show(a, describeNode)(api.PutNode(ctx, c.Cluster, c.Name, spec))
+	} else if err != nil {
+		return err
+	}
+	wanted, _ := policy.NewNode(c.Name, spec)
+	if has, _ := policy.NewNode(c.Name, nodeSpec(existing)); !reflect.DeepEqual(wanted, has) {
+		return errExists("node", c.Name)
+	}
+	return show(a, describeNode)(existing, nil)
+}
+
+type nodeListCmd struct{ inCluster }
+
+func (c *nodeListCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	return table[openapi.Node]{"NAME ROLES IPS REPORTED STATUS", func(n openapi.Node) []any {
+		return []any{n.Name, n.Roles, n.IPs, relative(n.ReportedAt), nodeStatus(&n)}
+	}, "The cluster has no node. Register one with: caserver node create"}.print(a, 0, func(limit int, cursor string) ([]openapi.Node, string, error) {
+		list, err := orEmpty(api.ListNodes(ctx, c.Cluster, openapi.ListNodesParams{Limit: limit, Cursor: cursor}))
+		return list.Items, list.NextCursor, err
+	})
+}
+
+type nodeShowCmd struct{ nodeArg }
+
+func (c *nodeShowCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	return show(a, describeNode)(api.GetNode(ctx, c.Cluster, c.Name))
+}
+
+type nodeUpdateCmd struct {
+	nodeArg
+	nodeFlags
+	removeFlag
+}
+
+func (nodeUpdateCmd) Help() string {
+	return `Values are added to those that the node has. Its agent renews the certificates concerned at once.
+
+	caserver node update cp1 -c prod --ip 192.0.2.11 --remove 192.0.2.10`
+}
+
+func (c *nodeUpdateCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	existing, err := api.GetNode(ctx, c.Cluster, c.Name)
+	if err != nil {
+		return err
+	}
+	spec := nodeSpec(existing)
+	if err := c.removeFrom(&spec.Roles, &spec.DNSNames, &spec.IPs); err != nil {
+		return err
+	}
+	return show(a, describeNode)(api.PutNode(ctx, c.Cluster, c.Name, c.over(spec)))
+}
+
+type nodeAdmissionCmd struct {
+	nodeArg
+	Renewal        openapi.Renewal `placeholder:"auto|manual|blocked" help:"Whether the node's renewals are signed, wait for approval, or are refused."`
+	AllowBootstrap bool            `help:"Let a Kubernetes bootstrap token take this node's name once, within an hour."`
+}
+
+func (nodeAdmissionCmd) Help() string {
+	return `The node's present certificates stay valid.
+
+	caserver node admission w1 -c prod --renewal blocked`
+}
+
+func (c *nodeAdmissionCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	return show(a, describeNode)(api.PutNodeAdmission(ctx, c.Cluster, c.Name, openapi.NodeAdmission{Renewal: c.Renewal, AllowBootstrap: c.AllowBootstrap}))
+}
+
+type nodeRevokeCmd struct {
+	nodeArg
+	reasonFlag
+}
+
+func (nodeRevokeCmd) Help() string {
+	return `The node gets nothing more until it is readmitted and given a new token.
+
+	caserver node revoke w1 -c prod --reason keyCompromise`
+}
+
+func (c *nodeRevokeCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	return show(a, describeRevocation)(api.RevokeNode(ctx, c.Cluster, c.Name, openapi.RevokeRequest{Reason: c.Reason}))
+}
+
+type nodeReadmitCmd struct{ nodeArg }
+
+func (c *nodeReadmitCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	return show(a, describeNode)(api.ReadmitNode(ctx, c.Cluster, c.Name))
+}
+
+type nodeDeleteCmd struct{ nodeArg }
+
+func (c *nodeDeleteCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	return a.confirm(api.DeleteNode(ctx, c.Cluster, c.Name), "Deleted node %s, and revoked its certificates and tokens.", c.Name)
+}
+
+type nodeAssignmentCmd struct{ nodeArg }
+
+func (c *nodeAssignmentCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	return show(a, func(s *openapi.Assignment) record {
+		r := record{{"Node", s.Node}, {"Roles", s.Roles}, {"Endpoint", s.Endpoint}}
+		for _, ca := range s.CAs {
+			r = append(r, field{"Trusts", ca.Name + when(ca.Rotating, " (rotating)")})
+		}
+		for _, p := range s.Profiles {
+			names := slices.Concat(p.DNSNames, p.IPs)
+			r = append(r, field{"Holds " + p.Name, fmt.Sprintf("%s, for %s%s", cell(p.Subject), p.TTL, when(len(names) > 0, ", as "+cell(names)))})
+		}
+		return append(r, each("Revoked", s.Revoked)...)
+	})(api.GetAssignment(ctx, c.Cluster, c.Name))
+}

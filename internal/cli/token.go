@@ -1,0 +1,110 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"caserver/client"
+	"caserver/openapi"
+)
+
+type tokenCmd struct {
+	Create tokenCreateCmd `cmd:"" help:"Create a token. Its secret is shown this once."`
+	List   tokenListCmd   `cmd:"" help:"List the tokens that still work, newest first."`
+	Revoke tokenRevokeCmd `cmd:"" aliases:"delete" help:"Revoke a token, on every replica at once."`
+	Renew  tokenRenewCmd  `cmd:"" help:"Give the kube-signer token in use its whole lifetime again."`
+}
+
+func describeToken(t *openapi.Token) record {
+	return record{
+		{"ID", t.ID}, {"Role", t.Role}, {"Cluster", t.Cluster}, {"Description", t.Description}, {"Profiles", t.Profiles}, {"Node", t.Node},
+		{"Node roles", t.Roles}, {"Join names", t.Names}, {"Join ranges", t.IPRanges}, {"Expires", moment(t.ExpiresAt)}, {"Trust SHA-256", t.TrustSHA256},
+	}
+}
+
+type tokenCreateCmd struct {
+	Role        openapi.Role `arg:"" help:"admin, operator, signer, viewer, enroll or kube-signer."`
+	Cluster     string       `short:"c" placeholder:"NAME" env:"CASERVER_CLUSTER" help:"The cluster that the token is limited to."`
+	TTL         string       `placeholder:"DURATION" help:"The lifetime. Default: 1h for enroll, 90d for kube-signer, else no expiry."`
+	Description string       `placeholder:"TEXT" help:"What the token is for."`
+	Profile     []string     `placeholder:"NAME" help:"signer: a profile that it may sign."`
+	Node        string       `placeholder:"NAME" help:"enroll: the one node that it enrols."`
+	NodeRole    []string     `placeholder:"ROLE" help:"enroll: the roles of the new nodes of a group."`
+	JoinName    []string     `placeholder:"PATTERN" help:"enroll: names with which a group's nodes join without approval."`
+	JoinRange   []string     `placeholder:"RANGE" help:"enroll: addresses with which they do."`
+	Snippet     bool         `help:"enroll: print a script for cloud-init, which needs only curl and openssl, in place of the secret."`
+	PublicURL   string       `placeholder:"URL" help:"enroll: where nodes reach the service. Default: where this command does."`
+	outFlag
+}
+
+func (tokenCreateCmd) Help() string {
+	return `Only the secret goes to standard output, so a script can capture it. An operator can make a control-plane node, and so is as strong as that cluster's administrator.
+
+	caserver token create enroll -c prod --node cp1
+	caserver token create enroll -c prod --node-role worker --join-name 'w-*' --join-range 192.0.2.0/24 --ttl 30d --snippet
+	caserver token create signer -c data --profile postgres
+	caserver token create viewer --description prometheus --out prometheus.token`
+}
+
+func (c *tokenCreateCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	if c.Snippet && !strings.EqualFold(string(c.Role), string(openapi.RoleEnroll)) {
+		return errors.New("only an enroll token has a --snippet")
+	}
+	out, err := a.openOutput(c.Out, privateMode)
+	if err != nil {
+		return err
+	}
+	defer out.discard()
+	token, err := api.CreateToken(ctx, openapi.TokenSpec{
+		Role: c.Role, Cluster: c.Cluster, TTL: c.TTL, Description: c.Description, Profiles: c.Profile,
+		Node: c.Node, Roles: c.NodeRole, Names: c.JoinName, IPRanges: c.JoinRange, URL: c.PublicURL,
+	})
+	if err != nil {
+		return err
+	}
+	if out.file != nil || !a.wantsJSON() {
+		secret := token.Token
+		if c.Snippet {
+			secret = strings.TrimSuffix(token.Snippet, "\n")
+		}
+		if err := out.commit([]byte(secret + "\n")); err != nil {
+			return fmt.Errorf("token %s was created, and not saved; revoke it: %w", token.ID, err)
+		}
+		token.Token, token.Snippet = "", ""
+	}
+	if a.wantsJSON() {
+		return a.printJSON(token)
+	}
+	return describeToken(token).write(a.stderr)
+}
+
+type tokenListCmd struct {
+	clusterFilter
+	limitFlag
+}
+
+func (c *tokenListCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	return table[openapi.Token]{"ID ROLE CLUSTER SCOPE EXPIRES DESCRIPTION", func(t openapi.Token) []any {
+		return []any{t.ID, t.Role, t.Cluster, slices.Concat(present(t.Node), t.Roles, t.Profiles), relative(t.ExpiresAt), t.Description}
+	}, "There is no such token."}.print(a, int(c.Limit), func(limit int, cursor string) ([]openapi.Token, string, error) {
+		list, err := orEmpty(api.ListTokens(ctx, openapi.ListTokensParams{Cluster: c.Cluster, Limit: limit, Cursor: cursor}))
+		return list.Items, list.NextCursor, err
+	})
+}
+
+type tokenRevokeCmd struct {
+	ID string `arg:"" help:"The token's ID, as token list shows it."`
+}
+
+func (c *tokenRevokeCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	return a.confirm(api.DeleteToken(ctx, c.ID), "Revoked the token.")
+}
+
+type tokenRenewCmd struct{}
+
+func (tokenRenewCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	return show(a, describeToken)(api.RenewToken(ctx))
+}
