@@ -8,6 +8,7 @@ package harness
 import (
 	"bytes"
 	"context"
+	"crypto/x509"
 	"fmt"
 	"os"
 	"os/exec"
@@ -19,6 +20,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"caserver/internal/pki"
 )
 
 // Patience bounds every wait. It is generous because it only matters when a test fails.
@@ -168,4 +171,20 @@ func WriteFile[T string | []byte](t testing.TB, path string, data T) string {
 	Check(t, os.WriteFile(path+".new", []byte(data), 0o600))
 	Check(t, os.Rename(path+".new", path))
 	return path
+}
+
+// ReadCertificate returns the first certificate of a file.
+func ReadCertificate(t testing.TB, path string) *x509.Certificate {
+	t.Helper()
+	certificates, err := pki.ParseCertificates(ReadFile(t, path))
+	Check(t, err)
+	return certificates[0]
+}
+
+// Refused runs a command that must fail and say why.
+func Refused(t testing.TB, cmd *exec.Cmd, why string) {
+	t.Helper()
+	if _, err := Try(cmd); err == nil || !strings.Contains(err.Error(), why) {
+		t.Errorf("%s: want a failure with %q, got: %v", filepath.Base(cmd.Path), why, err)
+	}
 }

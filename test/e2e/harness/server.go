@@ -3,6 +3,7 @@
 package harness
 
 import (
+	"crypto/x509"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -102,7 +103,50 @@ func (s *Server) Register(c *Cluster) {
 	_, err := s.Client.PutCluster(s.t.Context(), c.Name, openapi.ClusterSpec{Endpoint: c.Endpoint})
 	Check(s.t, err)
 	for _, n := range c.Nodes {
-		_, err := s.Client.PutNode(s.t.Context(), c.Name, n.Name, openapi.NodeSpec{Roles: n.Roles, IPs: []string{n.IP}})
+		_, err := s.Client.PutNode(s.t.Context(), c.Name, n.Name, openapi.NodeSpec{Roles: n.Roles, IPs: strings.Fields(n.IP)})
 		Check(s.t, err)
 	}
+}
+
+// Curl prepares curl for a path of this server. It sends no credential unless the arguments give one.
+func (s *Server) Curl(path string, args ...string) *exec.Cmd {
+	s.t.Helper()
+	return Command(s.t, "curl", append([]string{"-sS", "--fail-with-body", "--cacert", s.TrustFile, s.URL + path}, args...)...)
+}
+
+// Download saves a public file of this server in a new folder and returns its path.
+func (s *Server) Download(path string) string {
+	s.t.Helper()
+	return WriteFile(s.t, filepath.Join(s.t.TempDir(), filepath.Base(path)), Output(s.t, s.Curl(path)))
+}
+
+// AddCluster registers cluster prod, with endpoint k8s.example.com, and nodes that have no address.
+func (s *Server) AddCluster(nodes ...NodeSpec) {
+	s.t.Helper()
+	c := &Cluster{Name: "prod", Endpoint: "k8s.example.com:6443"}
+	for _, node := range nodes {
+		c.Nodes = append(c.Nodes, &Node{NodeSpec: node})
+	}
+	s.Register(c)
+}
+
+// NewCSR returns a request, as PEM, for a new key and no name.
+func NewCSR() (string, error) {
+	key, err := pki.GenerateKey(openapi.KeyTypeP256)
+	if err != nil {
+		return "", err
+	}
+	csr, err := pki.NewCSR(key, &x509.CertificateRequest{})
+	return string(csr), err
+}
+
+// Sign asks as the administrator, for a new key.
+func (s *Server) Sign(cluster, profile string, request openapi.SignRequest) *openapi.SignResult {
+	s.t.Helper()
+	var err error
+	request.CSR, err = NewCSR()
+	Check(s.t, err)
+	result, err := s.Client.Sign(s.t.Context(), cluster, profile, request)
+	Check(s.t, err)
+	return result
 }
