@@ -89,6 +89,8 @@ type request struct {
 	method, path string
 	query        url.Values
 	body         any
+	// etag is sent as If-None-Match, and replaced by that of a successful reply.
+	etag *string
 }
 
 // expand fills the placeholders of a route, in order.
@@ -132,6 +134,9 @@ func (c *Client) do(ctx context.Context, r request) ([]byte, error) {
 	if c.token != "" {
 		req.Header.Set("Authorization", "Bearer "+c.token)
 	}
+	if r.etag != nil && *r.etag != "" {
+		req.Header.Set("If-None-Match", *r.etag)
+	}
 	resp, err := c.http.Do(req)
 	if err != nil {
 		return nil, err
@@ -142,6 +147,9 @@ func (c *Client) do(ctx context.Context, r request) ([]byte, error) {
 		return nil, fmt.Errorf("reading the reply to %s %s: %w", r.method, r.path, err)
 	}
 	if resp.StatusCode/100 == 2 {
+		if r.etag != nil {
+			*r.etag = resp.Header.Get("ETag")
+		}
 		return reply, nil
 	}
 	problem := &openapi.Problem{}

@@ -28,6 +28,7 @@ type root struct {
 	Token   tokenCmd   `cmd:"" group:"Describe:" help:"Create and revoke credentials for this service."`
 
 	Sign    signCmd    `cmd:"" group:"Issue:" help:"Get one certificate."`
+	Agent   agentCmd   `cmd:"" group:"Issue:" help:"Write and keep all of a node's certificates, and restart what needs it."`
 	Request requestCmd `cmd:"" group:"Issue:" help:"Approve or deny waiting requests."`
 	Revoke  revokeCmd  `cmd:"" group:"Issue:" help:"Revoke certificates by serial, file, holder or key."`
 

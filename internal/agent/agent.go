@@ -1,0 +1,222 @@
+// Package agent keeps a node's certificates, keys and trust bundles as the service assigns them, restarts the
+// programs that need it, and reports what they run with.
+//
+// All work happens in passes. A pass compares the assignment with the files and the processes, takes the steps that
+// are possible now, and never waits for another node. What it must remember is on disk before it acts, so the agent
+// can be killed at any point.
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"caserver/client"
+	"caserver/openapi"
+)
+
+// The layouts say which files a node gets besides those that its config file names.
+const (
+	LayoutKubeadm = "kubeadm"
+	LayoutNone    = "none"
+)
+
+const (
+	shortestPause = 250 * time.Millisecond
+	// longestWaitPause is well within the 30 s after which a claim to a lease lapses.
+	longestWaitPause   = 5 * time.Second
+	longestOutagePause = time.Minute
+)
+
+// Options are an agent's settings. URL, Cluster, Node and APIPort default to those of the previous run.
+type Options struct {
+	Dir string
+	URL string
+	// Token enrols a node that has no working identity.
+	Token string
+	// Trust (PEM) or TrustSHA256 gives first trust in the service. With neither and no trust.pem, the system's CAs apply.
+	Trust       []byte
+	TrustSHA256 string
+
+	Cluster, Node string
+	// DNSNames and IPs describe a node that joins with a group token.
+	DNSNames []string
+	IPs      []netip.Addr
+
+	Layout     string
+	APIPort    int
+	KubeSigner bool
+	Config     Config
+	// KeyType is that of new keys. The default is ECDSA P-256.
+	KeyType openapi.KeyType
+
+	Version string
+	Log     *slog.Logger
+	// Now is the clock. Nil means the system's.
+	Now func() time.Time
+}
+
+// An Agent has the sole right to write one node's files, from Open until Close.
+type Agent struct {
+	options Options
+	log     *slog.Logger
+	lock    *os.File
+	state   *state
+
+	link       link
+	assignment *openapi.Assignment
+	etag       string
+	// tokenTried is set once the token has been offered for the profiles that only a token gets.
+	tokenTried bool
+
+	// The latest observations, which an idle pass does not repeat.
+	processes []process
+	sightings map[string]*sighting
+	unsettled bool
+
+	setbacks   map[string]*setback
+	announced  []string
+	report     *openapi.Report
+	reportedAt time.Time
+}
+
+// ErrRunning means that another agent has the folder.
+var ErrRunning = errors.New("another agent is running on this folder; stop it first, or let it do the work")
+
+// Open takes the folder and reads what earlier runs left there. It makes no connection.
+func Open(options Options) (*Agent, error) {
+	var err error
+	if options.Dir, err = filepath.Abs(options.Dir); err != nil {
+		return nil, err
+	}
+	if options.Now == nil {
+		options.Now = time.Now
+	}
+	options.KeyType = cmp.Or(options.KeyType, openapi.KeyTypeP256)
+	a := &Agent{options: options, log: cmp.Or(options.Log, slog.Default()), sightings: map[string]*sighting{}, setbacks: map[string]*setback{}}
+	if a.lock, err = lockHome(a.home()); err != nil {
+		return nil, err
+	}
+	if a.state, err = loadState(a.home("state.json")); err == nil {
+		err = a.state.adopt(options)
+	}
+	if err == nil {
+		err = a.identityFiles().finishSwap()
+	}
+	if err != nil {
+		a.Close()
+		return nil, err
+	}
+	return a, nil
+}
+
+// Close lets another agent have the folder.
+func (a *Agent) Close() {
+	a.link.close()
+	a.lock.Close()
+}
+
+// home names a path in the agent's own folder.
+func (a *Agent) home(names ...string) string { return homePath(a.options.Dir, names...) }
+
+func homePath(dir string, names ...string) string {
+	return filepath.Join(append([]string{dir, "caserver"}, names...)...)
+}
+
+// Once brings the node up to date and returns. With reload it also restarts what needs it. It waits for
+// approvals, leases and health until ctx ends.
+func (a *Agent) Once(ctx context.Context, reload bool) error {
+	began := time.Now()
+	var waits []string
+	for {
+		result, err := a.runPass(ctx, mode{reload: reload})
+		if ctx.Err() != nil && len(waits) > 0 {
+			return fmt.Errorf("stopped while waiting: %s. Run the agent again to go on from here", strings.Join(waits, "; "))
+		}
+		if err != nil {
+			return err
+		}
+		if waits = result.waits; len(waits) == 0 {
+			return result.err()
+		}
+		sleep(ctx, pauseAfter(began, longestWaitPause))
+	}
+}
+
+// Run keeps the node up to date until ctx ends. It fails only where the service refuses the node before it
+// has answered once, which no retry would mend.
+func (a *Agent) Run(ctx context.Context) error {
+	calm := time.Now()
+	for ctx.Err() == nil {
+		result, err := a.runPass(ctx, mode{reload: true, resident: true})
+		switch {
+		case ctx.Err() != nil:
+		case err != nil && a.assignment == nil && !passing(err):
+			return err
+		case err != nil:
+			a.announce(&outcome{problems: []string{err.Error()}})
+			sleep(ctx, jitter(max(time.Second, pauseAfter(calm, longestOutagePause))))
+		case len(result.waits) > 0:
+			sleep(ctx, pauseAfter(calm, longestWaitPause))
+		default:
+			pause := min(jitter(time.Duration(max(a.assignment.PollSeconds, 1))*time.Second), heartbeat-a.options.Now().Sub(a.reportedAt))
+			if !result.wake.IsZero() {
+				pause = min(pause, result.wake.Sub(a.options.Now()))
+			}
+			sleep(ctx, max(pause, shortestPause))
+			calm = time.Now()
+		}
+	}
+	return nil
+}
+
+// An outage is a failure to get an answer from the service, as opposed to a refusal or a fault of the node.
+type outage struct{ error }
+
+func (o outage) Unwrap() error { return o.error }
+
+// fromService marks the errors of a call that may work later.
+func fromService(err error) error {
+	if client.Temporary(err) {
+		return outage{err}
+	}
+	return err
+}
+
+func passing(err error) bool { return errors.As(err, new(outage)) }
+
+// pauseAfter slows down in proportion to how long a wait has lasted.
+func pauseAfter(began time.Time, longest time.Duration) time.Duration {
+	return min(max(time.Since(began)/50, shortestPause), longest)
+}
+
+// jitter keeps agents that started together from calling together.
+func jitter(d time.Duration) time.Duration { return d - d/10 + rand.N(d/5) }
+
+func sleep(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+}
+
+// announce logs each remark once, for as long as it stays true.
+func (a *Agent) announce(result *outcome) {
+	for level, remarks := range map[slog.Level][]string{slog.LevelInfo: result.waits, slog.LevelWarn: result.notes, slog.LevelError: result.problems} {
+		for _, remark := range remarks {
+			if !slices.Contains(a.announced, remark) {
+				a.log.Log(context.Background(), level, remark)
+			}
+		}
+	}
+	a.announced = result.remarks()
+}

@@ -1,0 +1,217 @@
+package agent
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"os"
+
+	"caserver/client"
+	"caserver/internal/pki"
+	"caserver/internal/problem"
+	"caserver/openapi"
+)
+
+const identityProfile = "node"
+
+// A link is the connection to the service, and what it was made from.
+type link struct {
+	*client.Client
+	identity *credential
+	trust    []byte
+	// firstTrust is what the flags gave, until the service has confirmed it and it is on disk.
+	firstTrust []byte
+}
+
+func (l *link) close() {
+	if l.Client != nil {
+		l.Close()
+	}
+}
+
+func (a *Agent) identityFiles() pair { return newPair(a.home("node.crt"), a.home("node.key"), nil) }
+
+func (a *Agent) trustFile() file { return file{path: a.home("trust.pem")} }
+
+func (a *Agent) firstTrustID() string {
+	if len(a.options.Trust) == 0 && a.options.TrustSHA256 == "" {
+		return a.state.FirstTrust
+	}
+	return pki.Fingerprint(append([]byte(a.options.TrustSHA256), a.options.Trust...))
+}
+
+// serviceTrust returns the CAs that verify the service as PEM, or nil for the system's.
+func (a *Agent) serviceTrust(ctx context.Context) ([]byte, error) {
+	kept := a.trustFile().read()
+	if len(kept) > 0 && a.firstTrustID() == a.state.FirstTrust {
+		return kept, nil
+	}
+	if a.link.firstTrust == nil {
+		a.link.firstTrust = a.options.Trust
+	}
+	if a.link.firstTrust == nil && a.options.TrustSHA256 != "" {
+		var err error
+		if a.link.firstTrust, err = client.FetchTrust(ctx, a.state.URL, a.options.TrustSHA256); err != nil && len(kept) == 0 {
+			return nil, fmt.Errorf("--trust-sha256: %w", fromService(err))
+		}
+	}
+	var certificates []*x509.Certificate
+	for _, data := range [][]byte{a.link.firstTrust, kept} {
+		more, _ := pki.ParseCertificates(data)
+		certificates = appendCertificates(certificates, more...)
+	}
+	return encodeCertificates(certificates), nil
+}
+
+func (a *Agent) dial(trust []byte, token string, identity *credential) (*client.Client, error) {
+	config := client.Config{URL: a.state.URL, Token: token}
+	if identity != nil {
+		config.Certificate = identity.tls()
+	}
+	if len(trust) > 0 {
+		var err error
+		if config.Trust, err = pki.ParsePool(trust); err != nil {
+			return nil, fmt.Errorf("%s: %w. Delete it, and give --trust or --trust-sha256", a.trustFile().path, err)
+		}
+	}
+	return client.New(config)
+}
+
+// connect makes a new client whenever the identity or the trust on disk has changed, since an open connection would hide that.
+func (a *Agent) connect(ctx context.Context) error {
+	if a.state.URL == "" {
+		return errors.New("no service is named; give --url or set CASERVER_URL")
+	}
+	trust, err := a.serviceTrust(ctx)
+	if err != nil {
+		return err
+	}
+	identity := a.identityFiles().load()
+	if a.link.Client != nil && identity != nil && identity.equal(a.link.identity) && bytes.Equal(trust, a.link.trust) {
+		return nil
+	}
+	c, err := a.dial(trust, "", identity)
+	if err != nil {
+		return err
+	}
+	a.link.close()
+	a.link.Client, a.link.identity, a.link.trust = c, identity, trust
+	return nil
+}
+
+// fetchAssignment reports whether the assignment changed. It enrols the node if its identity is missing or refused.
+func (a *Agent) fetchAssignment(ctx context.Context) (changed bool, err error) {
+	if err := a.connect(ctx); err != nil {
+		return false, err
+	}
+	reason := "it has no identity in " + a.home()
+	if a.link.identity != nil {
+		changed, err = a.poll(ctx)
+		if client.Code(err) != string(problem.Unauthenticated) {
+			return changed, err
+		}
+		reason = fmt.Sprintf("the service no longer accepts its identity (%v)", err)
+	}
+	if a.options.Token == "" {
+		return false, fmt.Errorf("the node must enrol: %s. Make a token with 'caserver token create enroll --cluster %s --node %s', and run the agent with it in CASERVER_TOKEN",
+			reason, cmp.Or(a.state.Cluster, "CLUSTER"), cmp.Or(a.state.Node, "NODE"))
+	}
+	if err := a.enrol(ctx); err != nil {
+		return false, fmt.Errorf("enrolling, since %s: %w", reason, explainTLS(err))
+	}
+	if err := a.connect(ctx); err != nil {
+		return false, err
+	}
+	return a.poll(ctx)
+}
+
+func (a *Agent) poll(ctx context.Context) (changed bool, err error) {
+	if a.state.Cluster == "" || a.state.Node == "" {
+		if _, err := a.learnNames(ctx, a.link.Client); err != nil {
+			return false, explainTLS(err)
+		}
+	}
+	assignment, etag, err := a.link.PollAssignment(ctx, a.state.Cluster, a.state.Node, a.etag)
+	if err != nil {
+		return false, explainTLS(fromService(err))
+	}
+	if assignment != nil {
+		a.assignment, a.etag = assignment, etag
+		a.state.Cluster, a.state.Node = assignment.Cluster, assignment.Node
+	}
+	return assignment != nil, nil
+}
+
+func explainTLS(err error) error {
+	if errors.As(err, new(*tls.CertificateVerificationError)) {
+		return fmt.Errorf("%w. Check the URL and this machine's clock, or give the service's present trust.pem with --trust", err)
+	}
+	return err
+}
+
+// learnNames fills in the cluster and the node from a credential, where no flag gave them.
+func (a *Agent) learnNames(ctx context.Context, c *client.Client) (*openapi.Identity, error) {
+	who, err := c.GetIdentity(ctx)
+	if err != nil {
+		return nil, fromService(err)
+	}
+	hostname, _ := os.Hostname()
+	a.state.Cluster, a.state.Node = cmp.Or(a.state.Cluster, who.Cluster), cmp.Or(a.state.Node, who.Node, label(hostname))
+	if a.state.Cluster == "" {
+		return nil, errors.New("the token names no cluster; give --cluster")
+	}
+	return who, nil
+}
+
+func (a *Agent) enrol(ctx context.Context) error {
+	c, err := a.dial(a.link.trust, a.options.Token, nil)
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	who, err := a.learnNames(ctx, c)
+	if err != nil {
+		return err
+	}
+	var wish x509.CertificateRequest
+	if who.Role == openapi.RoleEnroll && who.Node == "" {
+		wish.DNSNames = a.options.DNSNames
+		for _, ip := range a.options.IPs {
+			wish.IPAddresses = append(wish.IPAddresses, ip.AsSlice())
+		}
+	} else if len(a.options.DNSNames)+len(a.options.IPs) > 0 {
+		return errors.New("--dns-name and --ip are for a node that joins with a group token; this node's names come from its record in the service")
+	}
+	identity, err := a.obtain(ctx, c, identityProfile, nil, &wish)
+	if err != nil {
+		return err
+	}
+	if err := a.identityFiles().save(identity); err != nil {
+		return err
+	}
+	a.log.Info("enrolled", "cluster", a.state.Cluster, "node", a.state.Node)
+	return a.nextKey(identityProfile).discard()
+}
+
+// keepServiceTrust follows a rotation of the service's own CA.
+func (a *Agent) keepServiceTrust() error {
+	trust := []byte(a.assignment.Trust)
+	if len(trust) == 0 {
+		trust = a.link.trust
+	}
+	if len(trust) == 0 {
+		return nil
+	}
+	if err := a.trustFile().keep(trust); err != nil {
+		return err
+	}
+	a.state.FirstTrust, a.link.firstTrust = a.firstTrustID(), nil
+	return nil
+}
+
+// HasRun reports whether a folder holds an identity, which ties it to a service.
+func HasRun(dir string) bool { return file{path: homePath(dir, "node.crt")}.exists() }
