@@ -46,8 +46,12 @@ func inputName(path string) string {
 }
 
 // parseInput reads a file here, before any of it is sent, so that a private key given by mistake stays on this machine.
-func parseInput[T any](a *app, path string, parse func([]byte) (T, error)) (value T, err error) {
-	data, err := a.readInput(path, maxInput)
+func parseInput[T any](a *app, path string, parse func([]byte) (T, error)) (T, error) {
+	return parseLargeInput(a, path, maxInput, parse)
+}
+
+func parseLargeInput[T any](a *app, path string, limit int64, parse func([]byte) (T, error)) (value T, err error) {
+	data, err := a.readInput(path, limit)
 	if err != nil {
 		return value, err
 	}

@@ -108,10 +108,14 @@ type nodeListCmd struct{ inCluster }
 func (c *nodeListCmd) Run(ctx context.Context, a *app, api *client.Client) error {
 	return table[openapi.Node]{"NAME ROLES IPS REPORTED STATUS", func(n openapi.Node) []any {
 		return []any{n.Name, n.Roles, n.IPs, relative(n.ReportedAt), nodeStatus(&n)}
-	}, "The cluster has no node. Register one with: caserver node create"}.print(a, 0, func(limit int, cursor string) ([]openapi.Node, string, error) {
-		list, err := orEmpty(api.ListNodes(ctx, c.Cluster, openapi.ListNodesParams{Limit: limit, Cursor: cursor}))
+	}, "The cluster has no node. Register one with: caserver node create"}.print(a, 0, nodePages(ctx, api, c.Cluster))
+}
+
+func nodePages(ctx context.Context, api *client.Client, cluster string) page[openapi.Node] {
+	return func(limit int, cursor string) ([]openapi.Node, string, error) {
+		list, err := orEmpty(api.ListNodes(ctx, cluster, openapi.ListNodesParams{Limit: limit, Cursor: cursor}))
 		return list.Items, list.NextCursor, err
-	})
+	}
 }
 
 type nodeShowCmd struct{ nodeArg }

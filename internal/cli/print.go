@@ -203,6 +203,14 @@ func (fetch page[T]) walk(limit int, visit func([]T) error) (more bool, err erro
 	}
 }
 
+func (fetch page[T]) all() (all []T, err error) {
+	_, err = fetch.walk(0, func(items []T) error {
+		all = append(all, items...)
+		return nil
+	})
+	return all, err
+}
+
 func onePage[T any](items []T) page[T] {
 	return func(int, string) ([]T, string, error) { return items, "", nil }
 }

@@ -27,14 +27,17 @@ type root struct {
 	Profile profileCmd `cmd:"" group:"Describe:" help:"Say what certificates look like and who may hold them."`
 	Token   tokenCmd   `cmd:"" group:"Describe:" help:"Create and revoke credentials for this service."`
 
-	Sign    signCmd    `cmd:"" group:"Issue:" help:"Get one certificate."`
-	Agent   agentCmd   `cmd:"" group:"Issue:" help:"Write and keep all of a node's certificates, and restart what needs it."`
-	Request requestCmd `cmd:"" group:"Issue:" help:"Approve or deny waiting requests."`
-	Revoke  revokeCmd  `cmd:"" group:"Issue:" help:"Revoke certificates by serial, file, holder or key."`
+	Agent      agentCmd      `cmd:"" group:"Issue:" help:"Write and keep all of a node's certificates, and restart what needs it."`
+	Sign       signCmd       `cmd:"" group:"Issue:" help:"Get one certificate."`
+	SignFolder signFolderCmd `cmd:"" group:"Issue:" help:"Sign all that kubeadm certs generate-csr wrote."`
+	Kubeconfig kubeconfigCmd `cmd:"" group:"Issue:" help:"Make a short-lived kubeconfig for a person."`
+	Request    requestCmd    `cmd:"" group:"Issue:" help:"Approve or deny waiting requests."`
+	Revoke     revokeCmd     `cmd:"" group:"Issue:" help:"Revoke certificates by serial, file, holder or key."`
 
 	CA             caCmd             `cmd:"" group:"Keys:" help:"Create, import and rotate CAs; fetch bundles and revocation lists."`
 	ServiceAccount serviceAccountCmd `cmd:"" group:"Keys:" help:"Fetch and rotate the key of service-account tokens."`
 
+	Check       checkCmd       `cmd:"" group:"Inspect:" help:"Find the faults in kubeadm trees, offline."`
 	Certificate certificateCmd `cmd:"" group:"Inspect:" help:"Search and show what was issued."`
 	Expiry      expiryCmd      `cmd:"" group:"Inspect:" help:"List what is about to expire."`
 	Audit       auditCmd       `cmd:"" group:"Inspect:" help:"Search the audit trail, newest first."`

@@ -19,6 +19,8 @@ const (
 const (
 	ServiceAccountKey        = "pki/sa.key"
 	ServiceAccountPublicKeys = "pki/sa.pub"
+	// EtcdRevocationList is the agent's addition to kubeadm's files.
+	EtcdRevocationList = "pki/etcd/crl.der"
 )
 
 // A CA is one of kubeadm's authorities.

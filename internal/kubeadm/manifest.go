@@ -1,0 +1,62 @@
+package kubeadm
+
+import (
+	"errors"
+	"slices"
+	"strings"
+
+	"sigs.k8s.io/yaml"
+
+	"caserver/internal/pki"
+)
+
+// flags are the command line of a static pod, without the dashes. They are nil where the tree has no manifest.
+type flags map[string]string
+
+func manifestPath(program string) string { return "manifests/" + program + ".yaml" }
+
+func (t *Tree) readManifest(program string) flags {
+	if !t.has(manifestPath(program)) {
+		return nil
+	}
+	return load(t, t.Path(manifestPath(program)), parseManifest)
+}
+
+func parseManifest(data []byte) (flags, error) {
+	var pod struct {
+		Spec struct {
+			Containers []struct{ Command, Args []string }
+		}
+	}
+	if yaml.Unmarshal([]byte(pki.Text(data)), &pod) != nil || len(pod.Spec.Containers) == 0 {
+		return nil, errors.New("it is not the manifest of a pod")
+	}
+	found := flags{}
+	words := slices.Concat(pod.Spec.Containers[0].Command, pod.Spec.Containers[0].Args)
+	for i, word := range words {
+		name, isFlag := strings.CutPrefix(word, "--")
+		name, value, joined := strings.Cut(name, "=")
+		if !joined && i+1 < len(words) && !strings.HasPrefix(words[i+1], "-") {
+			value = words[i+1]
+		}
+		if isFlag {
+			found[name] = value
+		}
+	}
+	return found, nil
+}
+
+// list splits a flag's value at its commas.
+func (f flags) list(name string) []string {
+	return strings.FieldsFunc(f[name], func(r rune) bool { return r == ',' || r == ' ' })
+}
+
+// hosts returns the hosts of a flag's HTTPS URLs.
+func (f flags) hosts(name string) (hosts []string) {
+	for _, address := range f.list(name) {
+		if host := hostOf(address); host != "" && !strings.HasPrefix(address, "http://") {
+			hosts = append(hosts, host)
+		}
+	}
+	return hosts
+}

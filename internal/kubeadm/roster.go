@@ -1,0 +1,118 @@
+package kubeadm
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"caserver/internal/pki"
+	"caserver/openapi"
+)
+
+// A basis says how well it is known that a name or address is a node's.
+type basis int
+
+const (
+	// inCertificate may be a name that kubeadm's configuration gives to every member.
+	inCertificate basis = iota
+	// reported may be an address that several nodes have behind a NAT.
+	reported
+	advertised
+	named
+)
+
+// A roster collects a cluster's nodes, and gives each name and address to one of them, as the service demands.
+type roster struct {
+	nodes  []*openapi.ImportedNode
+	byName map[string]*openapi.ImportedNode
+	// hosts is in the order of arrival, so that results do not vary.
+	hosts  []string
+	claims map[string]*claim
+}
+
+// A claim holds the nodes with the best right to a host.
+type claim struct {
+	basis basis
+	nodes []string
+}
+
+func newRoster() *roster {
+	return &roster{byName: map[string]*openapi.ImportedNode{}, claims: map[string]*claim{}}
+}
+
+func (r *roster) node(name string) *openapi.ImportedNode {
+	if r.byName[name] == nil {
+		r.byName[name] = &openapi.ImportedNode{Name: name}
+		r.nodes = append(r.nodes, r.byName[name])
+		r.claim(name, named, name)
+	}
+	return r.byName[name]
+}
+
+func (r *roster) claim(node string, b basis, hosts ...string) {
+	for _, host := range hosts {
+		switch best := r.claims[host]; {
+		case isLocalhost(host) || strings.HasPrefix(host, "*"):
+		case best == nil:
+			r.hosts, r.claims[host] = append(r.hosts, host), &claim{b, []string{node}}
+		case b > best.basis:
+			*best = claim{b, []string{node}}
+		case b == best.basis && len(best.nodes) < 2:
+			best.nodes = appendNew(best.nodes, node)
+		}
+	}
+}
+
+// owner returns nil for a host that no node has, or several.
+func (r *roster) owner(host string) *openapi.ImportedNode {
+	if best := r.claims[host]; best != nil && len(best.nodes) == 1 {
+		return r.byName[best.nodes[0]]
+	}
+	return nil
+}
+
+// addListed gives the control plane's role etcd too where it is stacked. Roles that a node's own files showed stand.
+func (r *roster) addListed(listed []ListedNode, stacked bool) {
+	for _, n := range listed {
+		node := r.node(n.Name)
+		switch r.claim(n.Name, reported, n.Hosts...); {
+		case slices.Contains(node.Roles, openapi.ControlPlane):
+		case !n.ControlPlane:
+			node.Roles = appendNew(node.Roles, openapi.Worker)
+		case stacked:
+			node.Roles = appendNew(node.Roles, openapi.ControlPlane, openapi.Etcd)
+		default:
+			node.Roles = appendNew(node.Roles, openapi.ControlPlane)
+		}
+	}
+}
+
+func (r *roster) finish() (nodes []openapi.ImportedNode, warnings []string) {
+	for _, host := range r.hosts {
+		switch owner := r.owner(host); {
+		case owner == nil:
+			warnings = append(warnings, fmt.Sprintf("nodes %s both have %s, which can belong to one node only, so it is left out; give it to one with: caserver node update",
+				strings.Join(r.claims[host].nodes, " and "), host))
+		case pki.IsIP(host):
+			owner.IPs = append(owner.IPs, host)
+		case host != owner.Name:
+			owner.DNSNames = append(owner.DNSNames, host)
+		}
+	}
+	for _, node := range r.nodes {
+		nodes = append(nodes, *node)
+	}
+	return nodes, warnings
+}
+
+// DescribeNodes turns Kubernetes' list into nodes to add to those that the service has already.
+func DescribeNodes(listed []ListedNode, registered []openapi.Node) (nodes []openapi.ImportedNode, warnings []string) {
+	r, stacked := newRoster(), false
+	for _, n := range registered {
+		r.node(n.Name).Roles = slices.Clone(n.Roles)
+		r.claim(n.Name, advertised, slices.Concat(n.DNSNames, n.IPs)...)
+		stacked = stacked || slices.Contains(n.Roles, openapi.ControlPlane) && slices.Contains(n.Roles, openapi.Etcd)
+	}
+	r.addListed(listed, stacked)
+	return r.finish()
+}
