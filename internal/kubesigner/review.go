@@ -3,7 +3,6 @@ package kubesigner
 import (
 	"errors"
 	"fmt"
-	"net/http"
 	"slices"
 	"strings"
 	"time"
@@ -13,6 +12,7 @@ import (
 
 	"caserver/client"
 	"caserver/internal/pki"
+	"caserver/internal/problem"
 	"caserver/openapi"
 )
 
@@ -140,21 +140,23 @@ func signRequest(r *request) openapi.SignRequest {
 	return body
 }
 
-// setupCodes are about the signer's token, its settings or the CA. They would meet every request alike,
-// and an operator can mend them, whereas a Failed condition is for ever.
-var setupCodes = []string{"unauthenticated", "forbidden", "not_found", "unexpected_reply", "ca_expired"}
+// setupCodes are about the signer's token, its settings or the service's state. They would meet every request
+// alike, and an operator can mend them, whereas a Failed condition is for ever.
+var setupCodes = []problem.Code{
+	problem.Unauthenticated, problem.Forbidden, problem.NotFound, problem.BadRequest, problem.CAUnusable, problem.QueueFull, "unexpected_reply",
+}
 
 // refusal returns the reason if err is the service's verdict on the request itself, and nil if it must be retried.
 func refusal(err error) *reason {
-	problem, ok := errors.AsType[*openapi.Problem](err)
-	if !ok || client.Temporary(err) || problem.Status == http.StatusRequestTimeout || slices.Contains(setupCodes, problem.Code) {
+	reply, ok := errors.AsType[*openapi.Problem](err)
+	if !ok || client.Temporary(err) || slices.Contains(setupCodes, problem.Code(reply.Code)) {
 		return nil
 	}
 	var code strings.Builder
-	for word := range strings.FieldsFuncSeq(problem.Code, func(r rune) bool { return r == '_' }) {
+	for word := range strings.FieldsFuncSeq(reply.Code, func(r rune) bool { return r == '_' }) {
 		code.WriteString(strings.ToUpper(word[:1]) + word[1:])
 	}
-	return because(code.String(), "caserver: %s", problem.Detail)
+	return because(code.String(), "caserver: %s", reply.Detail)
 }
 
 // recheckAfter says when to look again at a request that waits for an operator. A kubelet abandons its

@@ -167,12 +167,13 @@ func TestOnlyAVerdictOnTheRequestFailsIt(t *testing.T) {
 		nil,
 		context.DeadlineExceeded,
 		&openapi.Problem{Status: 503, Code: "overloaded"},
-		&openapi.Problem{Status: 429, Code: "too_many_requests"},
-		&openapi.Problem{Status: 408, Code: "timeout"},
+		&openapi.Problem{Status: 429, Code: "rate_limited"},
+		&openapi.Problem{Status: 400, Code: "bad_request"},
 		&openapi.Problem{Status: 401, Code: "unauthenticated"},
 		&openapi.Problem{Status: 403, Code: "forbidden"},
 		&openapi.Problem{Status: 404, Code: "not_found"},
-		&openapi.Problem{Status: 409, Code: "ca_expired"},
+		&openapi.Problem{Status: 409, Code: "ca_unusable"},
+		&openapi.Problem{Status: 409, Code: "approval_queue_full"},
 		&openapi.Problem{Status: 400, Code: "unexpected_reply"},
 	} {
 		if why := refusal(err); why != nil {
