@@ -1,0 +1,62 @@
+image:
+  # Build deployments/Dockerfile and push it where this cluster can pull it.
+  repository: caserver
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+replicas: 2
+
+# A Secret of yours with the keys database-url and master.key. The chart never makes a master key:
+# one that a release owned would be deleted with it, and every CA key would be lost.
+secretName: caserver
+
+tls:
+  # The names and addresses by which nodes reach the service. The Service's own names are added.
+  names: []
+  # Your own HTTPS certificate instead: a Secret with tls.crt, tls.key and ca.crt.
+  secretName: ""
+
+logLevel: info
+
+service:
+  # A LoadBalancer must pass TCP through, since nodes log in with client certificates.
+  type: ClusterIP
+  port: 8443
+  annotations: {}
+  # While Postgres is away no replica is ready. With this they still get requests, and serve bundles and
+  # revocation lists from memory; so does a replica that is only starting, which refuses the connection.
+  publishNotReadyAddresses: false
+
+# An Ingress for tls.names. Its controller must have TLS passthrough switched on.
+ingress:
+  enabled: false
+  className: ""
+  annotations:
+    haproxy.org/ssl-passthrough: "true"
+    nginx.ingress.kubernetes.io/ssl-passthrough: "true"
+
+# A ServiceMonitor and the alerting rules, for the Prometheus Operator.
+monitoring:
+  enabled: false
+  # A Secret of yours with the keys token (of role viewer) and trust.pem.
+  secretName: caserver-monitoring
+  # The name to expect in the HTTPS certificate. Default: the Service's.
+  serverName: ""
+  interval: 30s
+  # The labels by which your Prometheus selects both objects.
+  labels: {}
+
+resources:
+  requests: {cpu: 100m, memory: 128Mi}
+  limits: {memory: 512Mi}
+
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+podAnnotations: {}
+# For such things as the CA of the database.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
