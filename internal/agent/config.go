@@ -98,11 +98,15 @@ func parseConfig(data []byte, dir string) (config Config, err error) {
 			unknownField.ReplaceAllString(err.Error(), `"$1" is not a setting here;`))), " ")
 		return config, fmt.Errorf("%s; docs/agent.md describes the file, which is YAML indented with spaces", strings.TrimSuffix(message, ";"))
 	}
-	var more any
-	if err := decoder.Decode(&more); more != nil || err != nil && err != io.EOF {
-		return config, errors.New("it holds more than one YAML document; join them into one")
+	for {
+		var more any
+		if err := decoder.Decode(&more); err == io.EOF {
+			err := config.normalise(dir)
+			return config, err
+		} else if more != nil || err != nil {
+			return config, errors.New("it holds more than one YAML document; join them into one")
+		}
 	}
-	return config, config.normalise(dir)
 }
 
 func label(text string) string { return strings.ToLower(strings.TrimSpace(text)) }
@@ -215,17 +219,14 @@ func (o *Output) normalise(dir string) error {
 
 // claimPaths refuses two uses of one file, which would overwrite each other for ever. Outputs may share trust and a password.
 func (o *Output) claimPaths(writers map[string]string) error {
-	key := "key of " + o.Profile
-	certificate := "certificate of " + o.Profile
-	if o.Certificate == o.Key {
-		certificate = key
+	claims := [][2]string{{o.Key, "key of " + o.Profile}, {o.Keystore, "keystore of " + o.Profile}}
+	if o.Certificate != o.Key {
+		claims = append(claims, [2]string{o.Certificate, "certificate of " + o.Profile})
 	}
-	for _, claim := range [][2]string{
-		{o.Certificate, certificate}, {o.Key, key}, {o.Keystore, "keystore of " + o.Profile},
-		{o.CA, "ca"}, {o.CRL, "crl"}, {o.Truststore, "truststore"}, {o.PasswordFile, "password_file"},
-	} {
+	exclusive := len(claims)
+	for i, claim := range append(claims, [][2]string{{o.CA, "ca"}, {o.CRL, "crl"}, {o.Truststore, "truststore"}, {o.PasswordFile, "password_file"}}...) {
 		path, use := claim[0], claim[1]
-		if other := cmp.Or(writers[path], use); path != "" && other != use {
+		if other, taken := writers[path]; taken && path != "" && (i < exclusive || other != use) {
 			return fmt.Errorf("%s is both the %s and the %s; give each its own file", path, other, use)
 		}
 		writers[path] = use
@@ -264,7 +265,7 @@ func (o *Output) lookUpOwner() (*owner, error) {
 	}
 	u, userErr := strconv.ParseUint(uid, 10, 31)
 	g, groupErr := strconv.ParseUint(gid, 10, 31)
-	if userErr != nil || groupErr != nil {
+	if userErr != nil || groupErr != nil || shared && groupName == "" {
 		return nil, fmt.Errorf("owner %.64q is unknown on this machine; give USER or USER:GROUP, by name or number", o.Owner)
 	}
 	return &owner{int(u), int(g), shared}, nil

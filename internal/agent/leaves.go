@@ -25,6 +25,8 @@ type holding struct {
 	selfRenewing bool
 	// current is nil where the node has none.
 	current *credential
+	// revived is set in the pass that replaces an expired certificate.
+	revived bool
 }
 
 func (h *holding) read() error {
@@ -175,6 +177,7 @@ func (p *pass) renewLeaves(ctx context.Context) error {
 	}
 	each(renewals, func(r *renewal) {
 		if r.err == nil {
+			r.revived = r.current != nil && p.now.After(r.current.leaf().NotAfter)
 			r.err = r.install(r.issued)
 		}
 		if r.err == nil {

@@ -100,7 +100,8 @@ func (p *pass) compare(s *service, r *record) {
 		}
 		return
 	}
-	if !r.Loaded.has(want, s.watches) {
+	// A program that has stopped over an expired certificate should not have to sit out its crash back-off.
+	if h := p.holding(s.serves); !r.Loaded.has(want, s.watches) || h != nil && h.revived && s.program != "" && len(running) == 0 {
 		begin()
 		return
 	}
