@@ -1,5 +1,5 @@
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
-LDFLAGS = -X caserver/internal/cli.version=$(VERSION)
+LDFLAGS = -X caserver/internal/cli.version=$(VERSION) -X main.version=$(VERSION)
 
 .PHONY: help run build test e2e lint generate bench dist clean
 

@@ -5,7 +5,7 @@ RUN go mod download
 COPY . .
 ARG TARGETOS TARGETARCH VERSION=dev
 RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH go build -trimpath \
-    -ldflags "-s -w -X caserver/internal/cli.version=$VERSION" -o /out/bin/ ./cmd/... \
+    -ldflags "-s -w -X caserver/internal/cli.version=$VERSION -X main.version=$VERSION" -o /out/bin/ ./cmd/... \
     && mkdir -p -m 0700 /out/state/caserver
 
 FROM scratch

@@ -12,7 +12,7 @@ for platform; do
 	name=caserver_${version}_${platform/\//_}
 	mkdir -p "dist/$name"
 	CGO_ENABLED=0 GOOS=${platform%/*} GOARCH=${platform#*/} go build -trimpath \
-		-ldflags "-s -w -X caserver/internal/cli.version=$version" -o "dist/$name/" ./cmd/...
+		-ldflags "-s -w -X caserver/internal/cli.version=$version -X main.version=$version" -o "dist/$name/" ./cmd/...
 	cp -R README.md docs deployments "dist/$name/"
 	tar -C dist -czf "dist/$name.tar.gz" "$name"
 	rm -r "dist/$name"

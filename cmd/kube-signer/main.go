@@ -14,14 +14,20 @@ import (
 	"caserver/internal/kubesigner"
 )
 
+// version is set at build time with -ldflags "-X main.version=...".
+var version = "dev"
+
 func main() {
-	var config kubesigner.Config
-	command := kong.Parse(&config, kong.Name("kube-signer"),
+	var flags struct {
+		kubesigner.Config
+		Version kong.VersionFlag `help:"Print the version."`
+	}
+	command := kong.Parse(&flags, kong.Name("kube-signer"), kong.Vars{"version": "kube-signer " + version},
 		kong.Description("Serve a Kubernetes cluster's certificate signing requests from caserver."))
 
 	log := slog.New(slog.NewTextHandler(os.Stderr, nil))
 	klog.SetSlogLogger(log)
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	command.FatalIfErrorf(kubesigner.Run(ctx, config, log))
+	command.FatalIfErrorf(kubesigner.Run(ctx, flags.Config, log))
 }

@@ -43,7 +43,7 @@ func TestInstalledProgramIssuesWithoutTheCheckout(t *testing.T) {
 		}
 		program.Close()
 	}
-	if version := harness.Run(t, unpacked+"/caserver", "version"); version != "caserver v1.2.3\n" {
+	if version := harness.Run(t, unpacked+"/caserver", "version") + harness.Run(t, unpacked+"/kube-signer", "--version"); version != "caserver v1.2.3\nkube-signer v1.2.3\n" {
 		t.Errorf("the version is %q", version)
 	}
 	harness.Output(t, helm(t, everyOption, "template", unpacked+"/deployments/helm/caserver"))
