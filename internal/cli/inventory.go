@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"caserver/client"
 	"caserver/internal/pki"
@@ -81,41 +80,6 @@ func describeCertificate(c *openapi.Certificate) record {
 		{"Issued", c.IssuedAt}, {"Imported", c.Imported}, {"Requester", c.Requester}, {"On behalf of", c.OnBehalfOf}, {"Source", c.Source}, {"Class", c.Class},
 		{"Revoked", present(cell(c.RevokedAt), c.RevocationReason)},
 	}
-}
-
-type expiryCmd struct {
-	clusterFilter
-	Within string `placeholder:"DURATION" help:"What ends within this time. Default: what has under a quarter of its lifetime left."`
-}
-
-func (expiryCmd) Help() string {
-	return `Lists the certificates in use that are due or expired without renewal, soonest first. For cron: it prints nothing and exits with 0 when none is due, exits with 1 when some are, and with 2 when it could not find out.
-
-	caserver expiry
-	caserver expiry -c prod --within 30d`
-}
-
-func (c *expiryCmd) Run(ctx context.Context, a *app) error {
-	api, err := a.connect()
-	if err != nil {
-		return exitError{exitUnknown, err}
-	}
-	due := 0
-	err = table[openapi.Expiry]{"EXPIRES WHEN CLUSTER PROFILE HOLDER SERIAL NOTE", func(e openapi.Expiry) []any {
-		note := present(when(e.NotAfter.Before(time.Now()), "expired"), when(e.NotInstalled, "a newer one was issued and is not in use"))
-		return []any{e.NotAfter, relative(e.NotAfter), e.Cluster, e.Profile, e.Holder, e.Serial, note}
-	}, when(isTerminal(a.stderr), "Nothing is due.")}.print(a, 0, func(limit int, cursor string) ([]openapi.Expiry, string, error) {
-		list, err := orEmpty(api.ListExpiry(ctx, openapi.ListExpiryParams{Cluster: c.Cluster, Within: c.Within, Limit: limit, Cursor: cursor}))
-		due += len(list.Items)
-		return list.Items, list.NextCursor, err
-	})
-	switch {
-	case err != nil:
-		return exitError{exitUnknown, err}
-	case due > 0:
-		return fmt.Errorf("%s due", count(due, "certificate"))
-	}
-	return nil
 }
 
 type auditCmd struct {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"regexp"
 
 	"sigs.k8s.io/yaml"
 
@@ -63,8 +64,8 @@ type namedContext struct {
 // ParseKubeconfig reads the current context, or the only one. Its errors never quote the file, which holds a key.
 func ParseKubeconfig(data []byte) (*Kubeconfig, error) {
 	var file kubeconfigFile
-	if yaml.Unmarshal([]byte(pki.Text(data)), &file) != nil {
-		return nil, errors.New("it is not a kubeconfig: its YAML or the base64 in it is damaged")
+	if err := yaml.Unmarshal([]byte(pki.Text(data)), &file); err != nil {
+		return nil, errors.New("it is not a kubeconfig: its YAML or the base64 in it is damaged" + nearLine(err))
 	}
 	var config *Kubeconfig
 	for _, c := range file.Contexts {
@@ -91,6 +92,16 @@ func ParseKubeconfig(data []byte) (*Kubeconfig, error) {
 		}
 	}
 	return config, nil
+}
+
+var lineNumber = regexp.MustCompile(`yaml: (line \d+):`)
+
+// nearLine takes only the position from a YAML error, whose text may quote the file.
+func nearLine(err error) string {
+	if match := lineNumber.FindStringSubmatch(err.Error()); match != nil {
+		return " near " + match[1]
+	}
+	return ""
 }
 
 // Marshal writes a file with this one context. Embedded data replaces a path, since client-go refuses both.

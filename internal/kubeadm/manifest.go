@@ -28,7 +28,10 @@ func parseManifest(data []byte) (flags, error) {
 			Containers []struct{ Command, Args []string }
 		}
 	}
-	if yaml.Unmarshal([]byte(pki.Text(data)), &pod) != nil || len(pod.Spec.Containers) == 0 {
+	if err := yaml.Unmarshal([]byte(pki.Text(data)), &pod); err != nil {
+		return nil, errors.New("its YAML is damaged" + nearLine(err))
+	}
+	if len(pod.Spec.Containers) == 0 {
 		return nil, errors.New("it is not the manifest of a pod")
 	}
 	found := flags{}
