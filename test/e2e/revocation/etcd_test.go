@@ -61,8 +61,9 @@ func TestEtcdRefusesOneRevokedAPIServerAndServesTheOthers(t *testing.T) {
 			harness.Start(cp1.APIServer, cp3.APIServer)
 			harness.Output(t, cp1.Kubectl("--kubeconfig", cp1.Path("super-admin.conf"), "create", "namespace", "still-served"))
 			harness.Output(t, cp3.Kubectl("--kubeconfig", cp3.Path("super-admin.conf"), "get", "namespace", "still-served"))
-			if revoked.APIServer.Ready() == nil {
-				t.Error("the API server with the revoked certificate serves")
+			// An API server without etcd accepts connections and never answers, so only its log tells.
+			if serves(revoked) || !serves(cp1) {
+				t.Errorf("cp2, which is revoked, serves: %t; cp1 serves: %t", serves(revoked), serves(cp1))
 			}
 			if member.EtcdHealth(revoked.Path(etcdClient)) == nil {
 				t.Error("etcd answers the revoked certificate")
@@ -70,6 +71,8 @@ func TestEtcdRefusesOneRevokedAPIServerAndServesTheOthers(t *testing.T) {
 		})
 	}
 }
+
+func serves(n *harness.Node) bool { return strings.Contains(n.APIServer.Log(), "Serving securely") }
 
 func put(t *testing.T, member, client *harness.Node) *exec.Cmd {
 	return harness.Command(t, "etcdctl", "--endpoints", member.EtcdURL(), "--dial-timeout", "20s", "--command-timeout", "20s",
