@@ -91,7 +91,11 @@ func parseConfig(data []byte, dir string) (config Config, err error) {
 	if len(data) > maxConfigSize {
 		return config, errors.New("it is larger than 1 MiB, so it is not the agent's config file")
 	}
-	decoder := yaml.NewDecoder(strings.NewReader(pki.Text(data)))
+	text := pki.Text(data)
+	if strings.TrimSpace(text) == "" {
+		return config, errors.New("it is empty; restore it, or leave out --config")
+	}
+	decoder := yaml.NewDecoder(strings.NewReader(text))
 	decoder.KnownFields(true)
 	if err := decoder.Decode(&config); err != nil && err != io.EOF {
 		message := strings.Join(strings.Fields(strings.NewReplacer("yaml: ", "", "unmarshal errors:", "").Replace(

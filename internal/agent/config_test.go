@@ -48,8 +48,9 @@ func TestConfigReadsTheSameHoweverItWasSaved(t *testing.T) {
 }
 
 var faultyConfigs = map[string]string{
-	"certificate: []":                                  `line 1: "certificate" is not a setting`,
-	"certificates:\n\t- profile: a":                    "indented with spaces",
+	"\r\n":                          "it is empty",
+	"certificate: []":               `line 1: "certificate" is not a setting`,
+	"certificates:\n\t- profile: a": "indented with spaces",
 	"certificates: []\n---\n---\nservices: {}":         "more than one YAML document",
 	"certificates: [{certificate: a, key: b}]":         "entry 1 of certificates: profile must name",
 	"certificates: [{profile: node, keystore: a}]":     "the agent's own credential",

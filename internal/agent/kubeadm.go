@@ -17,7 +17,6 @@ import (
 const (
 	kubeletProfile        = "kubelet"
 	kubeletServingProfile = "kubelet-serving"
-	etcdCRLPath           = "pki/etcd/crl.der"
 )
 
 var kubeSignerLeaf = kubeadm.Leaf{Path: "kube-signer.conf", Profile: "kube-signer", LocalServer: true}
@@ -58,7 +57,7 @@ func (p *pass) planKubeadm() {
 		}
 	}
 	if etcd := p.authorities[kubeadm.EtcdCA]; etcd != nil && p.hasRole(openapi.Etcd) {
-		etcd.crls = append(etcd.crls, file{path: p.path(etcdCRLPath)})
+		etcd.crls = append(etcd.crls, file{path: p.path(kubeadm.EtcdRevocationList)})
 	}
 	if p.assignment.ServiceAccount != nil {
 		p.accountKeys = &accountKeys{
@@ -74,7 +73,7 @@ func (p *pass) kubeletFile(name string) string {
 	for _, kubelet := range p.running("kubelet") {
 		dir = cmp.Or(dir, kubelet.flag("cert-dir"))
 	}
-	if dir == "" && p.options.Dir == "/etc/kubernetes" {
+	if dir == "" && p.options.Dir == kubeadm.StandardDir {
 		dir = "/var/lib/kubelet/pki"
 	}
 	if path := filepath.Join(dir, name); filepath.IsAbs(dir) && (file{path: path}).exists() {

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"caserver/internal/kubeadm"
 	"caserver/internal/pki"
 	"caserver/openapi"
 )
@@ -46,7 +47,7 @@ func (a *authority) issued(leaf *x509.Certificate) bool { return signerAmong(a.b
 
 // renewing reports whether two generations share a key, so that a leaf does not show which one issued it.
 func (a *authority) renewing() bool {
-	return slices.ContainsFunc(a.bundle[1:], func(other *x509.Certificate) bool { return pki.SameKey(other.PublicKey, a.bundle[0].PublicKey) })
+	return kubeadm.Overlap(a.bundle[:1], a.bundle[1:])
 }
 
 func signerAmong(cas []*x509.Certificate, leaf *x509.Certificate) *x509.Certificate {
@@ -87,10 +88,7 @@ func (a *authority) wanted() []*x509.Certificate {
 func (p *pass) checkOwnership() error {
 	for _, assigned := range p.assignment.CAs {
 		ca := p.authorities[assigned.Name]
-		known := func(c *x509.Certificate) bool {
-			return slices.ContainsFunc(ca.bundle, func(ours *x509.Certificate) bool { return pki.SameKey(c.PublicKey, ours.PublicKey) })
-		}
-		if !p.state.Owned && len(ca.onDisk) > 0 && !slices.ContainsFunc(ca.onDisk, known) {
+		if !p.state.Owned && len(ca.onDisk) > 0 && !kubeadm.Overlap(ca.onDisk, ca.bundle) {
 			return fmt.Errorf("%s holds a CA that is not CA %q of cluster %q, so no certificate was replaced. To keep a running cluster, adopt it with 'caserver cluster import'; to replace its PKI, move that file away",
 				ca.stores[0].files()[0].path, ca.Name, p.state.Cluster)
 		}
