@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"syscall"
 
 	"github.com/google/renameio/v2"
 	"sigs.k8s.io/yaml"
@@ -91,38 +92,37 @@ const (
 	privateMode fs.FileMode = 0o600
 )
 
-// An output is standard output, or a file that appears whole or not at all. It is opened before the service is
-// called, so that a path which cannot be written wastes no token or certificate.
+// An output is standard output, or a file that appears whole or not at all.
 type output struct {
 	stdout io.Writer
-	file   *renameio.PendingFile
+	path   string
+	mode   fs.FileMode
 }
 
-func (a *app) openOutput(path string, mode fs.FileMode) (*output, error) {
+// openOutput is called before the service is, so that a path which cannot be written wastes no token or certificate.
+func (a *app) openOutput(path string, mode fs.FileMode) (output, error) {
 	if path == "" || path == "-" {
-		return &output{stdout: a.stdout}, nil
+		return output{stdout: a.stdout}, nil
 	}
 	// Renaming over a link would leave its target, which programs may read, as it was.
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target
 	}
+	out := output{path: path, mode: mode}
 	if info, err := os.Stat(path); err == nil {
 		if !info.Mode().IsRegular() {
-			return nil, fmt.Errorf("%s is not a regular file; name a file, or - for standard output", path)
+			return out, fmt.Errorf("%s is not a regular file; name a file, or - for standard output", path)
 		}
 		if old, _ := a.readInput(path, maxInput); mode == publicMode && holdsKey(old) {
-			return nil, fmt.Errorf("%s holds a private key, which writing there would destroy; name another file", path)
+			return out, fmt.Errorf("%s holds a private key, which writing there would destroy; name another file", path)
 		}
 	}
-	options := []renameio.Option{renameio.WithTempDir(filepath.Dir(path)), renameio.WithPermissions(mode)}
-	if mode == publicMode {
-		options = append(options, renameio.WithExistingPermissions())
+	// The trial file goes at once, so that a command killed while it waits leaves nothing.
+	trial, err := out.begin()
+	if err != nil {
+		return out, err
 	}
-	file, err := renameio.NewPendingFile(path, options...)
-	if failure, ok := errors.AsType[*fs.PathError](err); ok {
-		err = fmt.Errorf("%s cannot be written: %w", path, failure.Err)
-	}
-	return &output{file: file}, err
+	return out, trial.Cleanup()
 }
 
 func holdsKey(data []byte) bool {
@@ -130,25 +130,44 @@ func holdsKey(data []byte) bool {
 	return err == nil || bytes.Contains(data, []byte("PRIVATE KEY-----")) || bytes.Contains(data, []byte("client-key-data:"))
 }
 
-func (o *output) commit(data []byte) error {
-	if o.file == nil {
+func (o output) isFile() bool { return o.path != "" }
+
+func (o output) begin() (*renameio.PendingFile, error) {
+	options := []renameio.Option{renameio.WithTempDir(filepath.Dir(o.path)), renameio.WithPermissions(o.mode)}
+	if o.mode == publicMode {
+		options = append(options, renameio.WithExistingPermissions())
+	}
+	file, err := renameio.NewPendingFile(o.path, options...)
+	if failure, ok := errors.AsType[*fs.PathError](err); ok {
+		err = fmt.Errorf("%s cannot be written: %w", o.path, failure.Err)
+	}
+	return file, err
+}
+
+func (o output) commit(data []byte) error {
+	if !o.isFile() {
 		if isTerminal(o.stdout) {
 			data = []byte(printableLines(string(data)))
 		}
 		_, err := o.stdout.Write(data)
 		return err
 	}
-	if _, err := o.file.Write(data); err != nil {
+	file, err := o.begin()
+	if err != nil {
 		return err
 	}
-	return o.file.CloseAtomicallyReplace()
-}
-
-// discard removes what was not committed.
-func (o *output) discard() {
-	if o.file != nil {
-		o.file.Cleanup()
+	defer file.Cleanup()
+	// A service that could read the old file must be able to read the new one. A secret is never given away.
+	if info, err := os.Stat(o.path); err == nil && o.mode == publicMode && os.Geteuid() == 0 {
+		owner := info.Sys().(*syscall.Stat_t)
+		if err := file.Chown(int(owner.Uid), int(owner.Gid)); err != nil {
+			return err
+		}
 	}
+	if _, err := file.Write(data); err != nil {
+		return err
+	}
+	return file.CloseAtomicallyReplace()
 }
 
 // save writes what fetch returns.
@@ -157,7 +176,6 @@ func (a *app) save(path string, mode fs.FileMode, fetch func() ([]byte, error)) 
 	if err != nil {
 		return err
 	}
-	defer out.discard()
 	data, err := fetch()
 	if err != nil {
 		return err

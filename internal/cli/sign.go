@@ -107,7 +107,6 @@ func (c *signCmd) Run(ctx context.Context, a *app, api *client.Client) error {
 	if err != nil {
 		return err
 	}
-	defer out.discard()
 	csr, madeKey, err := c.request(a)
 	if err != nil {
 		return err
@@ -123,11 +122,11 @@ func (c *signCmd) Run(ctx context.Context, a *app, api *client.Client) error {
 	if result.Status == openapi.SignStatusDryRun {
 		return show(a, func(r *openapi.SignResult) record { return describePlan(r.Plan) })(result, nil)
 	}
-	if result.Status == openapi.SignStatusIssued && (out.file != nil || !a.wantsJSON()) {
+	if result.Status == openapi.SignStatusIssued && (out.isFile() || !a.wantsJSON()) {
 		if err := out.commit([]byte(result.Certificate + result.Chain)); err != nil {
 			return fmt.Errorf("certificate %s was issued, and not saved: %w", result.Serial, err)
 		}
-		if out.file != nil {
+		if out.isFile() {
 			a.note("Wrote %s: serial %s, expires %s.", c.Out, result.Serial, moment(result.NotAfter))
 		}
 	}

@@ -44,7 +44,7 @@ type folderSigning struct {
 }
 
 type plannedFile struct {
-	*output
+	output
 	data []byte
 }
 
@@ -68,11 +68,6 @@ func (c *signFolderCmd) Run(ctx context.Context, a *app, api *client.Client) err
 	}
 	c.Node = cmp.Or(c.Node, kubeadm.NodeOf(requests))
 	s := &folderSigning{signFolderCmd: c, app: a, api: api, folder: folder, bundles: map[string][]byte{}}
-	defer func() {
-		for _, file := range s.files {
-			file.discard()
-		}
-	}()
 	results, err := s.rehearse(ctx, requests)
 	if err == nil && !c.DryRun {
 		err = s.complete(ctx, results)

@@ -57,7 +57,6 @@ func (c *tokenCreateCmd) Run(ctx context.Context, a *app, api *client.Client) er
 	if err != nil {
 		return err
 	}
-	defer out.discard()
 	token, err := api.CreateToken(ctx, openapi.TokenSpec{
 		Role: c.Role, Cluster: c.Cluster, TTL: c.TTL, Description: c.Description, Profiles: c.Profile,
 		Node: c.Node, Roles: c.NodeRole, Names: c.JoinName, IPRanges: c.JoinRange, URL: c.PublicURL,
@@ -65,7 +64,7 @@ func (c *tokenCreateCmd) Run(ctx context.Context, a *app, api *client.Client) er
 	if err != nil {
 		return err
 	}
-	if out.file != nil || !a.wantsJSON() {
+	if out.isFile() || !a.wantsJSON() {
 		secret := token.Token
 		if c.Snippet {
 			secret = strings.TrimSuffix(token.Snippet, "\n")
