@@ -18,6 +18,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"caserver/client"
@@ -122,6 +123,8 @@ func Open(options Options) (*Agent, error) {
 // Close lets another agent have the folder.
 func (a *Agent) Close() {
 	a.link.close()
+	// A command that is just being started shares the descriptor, so closing it may not release the lock.
+	syscall.Flock(int(a.lock.Fd()), syscall.LOCK_UN)
 	a.lock.Close()
 }
 

@@ -99,3 +99,30 @@ func child(node *yaml.Node, key string) *yaml.Node {
 	node.Content = append(node.Content, &yaml.Node{Kind: yaml.ScalarNode, Value: key}, value)
 	return value
 }
+
+// checkRestartable refuses a restart that the agent could not watch, or that the service would not survive.
+func (p *pass) checkRestartable(s *service, hidden bool) error {
+	if hidden && s.Restart == "" && s.Reload == "" {
+		return fmt.Errorf("its port answers but no %s process names %s. Run the agent on the host, or set services.%s.restart in the config file", s.program, p.options.Dir, s.name)
+	}
+	if s.name != managerService {
+		return nil
+	}
+	args := p.manifest(s).read()
+	for _, process := range p.running(s.program) {
+		if args == nil && s.Restart == "" {
+			args = []byte(strings.Join(process.args, "\n"))
+		}
+	}
+	for _, word := range strings.Fields(string(args)) {
+		path, found := strings.CutPrefix(strings.Trim(word, `"',`), "--cluster-signing-key-file=")
+		if !found || path == "" {
+			continue
+		}
+		key, err := pki.ParsePrivateKey(file{path: path}.read())
+		if cas := p.holding(managerService).authority.onDisk; err != nil || len(cas) != 1 || !pki.SameKey(key.Public(), cas[0].PublicKey) {
+			return fmt.Errorf("it would not start, since it signs with %s. Remove its --cluster-signing flags, and let kube-signer sign", path)
+		}
+	}
+	return nil
+}

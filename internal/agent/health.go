@@ -12,12 +12,10 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
 	"caserver/internal/kubeadm"
-	"caserver/openapi"
 )
 
 const (
@@ -156,28 +154,4 @@ func (p *pass) advertisesTrust(seen *sighting) bool {
 		}
 	}
 	return len(subjects) > 0 && sameSet(subjects, seen.clientCAs)
-}
-
-// healthyPeers probes other members at this node's port, so that a lease needs no agent running on them.
-// An answer counts only with a certificate of the cluster's CA for that member.
-func (p *pass) healthyPeers(ctx context.Context, s *service, names []string) (healthy []string) {
-	_, port, err := net.SplitHostPort(p.addressOf(s))
-	h := p.holding(s.serves)
-	if err != nil || h == nil || s.healthPath == "" {
-		return nil
-	}
-	var mu sync.Mutex
-	each(p.assignment.Peers, func(peer openapi.Peer) {
-		if !slices.Contains(names, peer.Name) {
-			return
-		}
-		host := hostOf(peer.Name, peer.IPs)
-		seen := p.probe(ctx, s, net.JoinHostPort(host, port))
-		if seen.healthy && h.authority.issued(seen.leaf) && seen.leaf.VerifyHostname(host) == nil && serialOf(seen.leaf) != h.current.serial() {
-			mu.Lock()
-			defer mu.Unlock()
-			healthy = append(healthy, peer.Name)
-		}
-	})
-	return healthy
 }

@@ -117,9 +117,10 @@ func (a *Agent) obtain(ctx context.Context, caller *client.Client, profile strin
 		return nil, err
 	}
 	issued, err := a.sign(ctx, caller, profile, key, wish)
-	// A denial stands for as long as the key is the same, so only a new run may ask again.
-	if keyRefused(err) || profile == identityProfile && client.Code(err) == string(problem.RequestDenied) && a.assignment == nil {
+	if keyRefused(err) {
 		err = errors.Join(err, next.discard())
+	} else if client.Code(err) == string(problem.RequestDenied) {
+		err = fmt.Errorf("%w (to ask again with another key, delete %s)", err, next.path)
 	}
 	return issued, err
 }

@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
 
+	"caserver/client"
 	"caserver/internal/pki"
 	"caserver/openapi"
 )
@@ -70,8 +72,8 @@ type pass struct {
 	accountKeys *accountKeys
 	services    []*service
 
-	// leases are those still needed; the pass gives back the others.
-	leases []string
+	// leases holds, by service, those still needed; the pass gives back the others.
+	leases map[string][]string
 	// busy is set once a service waits for a lease or comes back from a restart, and holds back the next.
 	busy bool
 }
@@ -79,7 +81,7 @@ type pass struct {
 // runPass returns an error only where it could not even begin, or not report.
 func (a *Agent) runPass(ctx context.Context, m mode) (*outcome, error) {
 	changed, err := a.fetchAssignment(ctx)
-	p := &pass{Agent: a, mode: m, now: a.options.Now()}
+	p := &pass{Agent: a, mode: m, now: a.options.Now(), leases: map[string][]string{}}
 	if waiting, ok := errors.AsType[awaitsApproval](err); ok {
 		p.wait("%v", waiting)
 		a.announce(&p.outcome)
@@ -87,20 +89,21 @@ func (a *Agent) runPass(ctx context.Context, m mode) (*outcome, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	if changed && !a.assignment.HealthWanted {
-		clear(a.setbacks)
+	if changed {
+		// The change may be what lifts a refusal.
+		maps.DeleteFunc(a.setbacks, func(_ string, s *setback) bool { return client.Code(s.err) != "" })
 	}
 	// Looking at processes and ports costs more than all the rest, so an idle pass relies on the last look.
 	look := changed || a.unsettled || a.assignment.HealthWanted || p.heartbeatDue()
+	a.unsettled = true
 	if look {
 		a.processes = findProcesses(a.options.Dir)
 	}
 	if err := p.prepare(); err != nil {
-		return nil, err
+		return nil, errors.Join(err, p.reportFailure(ctx, err))
 	}
 	before := p.inventory()
 	if err := p.writeFiles(ctx); err != nil {
-		// What is on disk is now unknown, so the previous report stays the best one.
 		return nil, errors.Join(err, p.reportFailure(ctx, err))
 	}
 	if err := a.connect(ctx); err != nil {

@@ -36,7 +36,8 @@ func (p *pass) sendReport(ctx context.Context, assignmentChanged bool) error {
 	return p.post(ctx, report)
 }
 
-// reportFailure repeats the last report with the cause of a pass that could not finish, and vouches for no health.
+// reportFailure repeats the last report with the cause of a pass that could not finish, since what is on disk
+// is then unknown. It vouches for no health.
 func (p *pass) reportFailure(ctx context.Context, cause error) error {
 	if p.report == nil {
 		return nil

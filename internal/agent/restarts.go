@@ -1,14 +1,11 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
-
-	"caserver/internal/pki"
-	"caserver/openapi"
 )
 
 const (
@@ -19,6 +16,8 @@ const (
 	// downAfter is how long a service must be unhealthy to count as down. An etcd member is unhealthy for a
 	// moment whenever another restarts, and must not then restart without a lease.
 	downAfter = time.Minute
+	// queuePatience is how long a service that needs no lease stays behind one that waits. Its certificate may be running out.
+	queuePatience = 2 * time.Minute
 )
 
 // A record is how far a service has followed the files.
@@ -34,7 +33,8 @@ type record struct {
 }
 
 type restart struct {
-	Target view `json:"target"`
+	Target view      `json:"target"`
+	Since  time.Time `json:"since"`
 	// Stale are the processes that ran just after the files were written. Any other has read the new ones.
 	Stale []string `json:"stale,omitempty"`
 	// At is when the command returned.
@@ -86,7 +86,7 @@ func (p *pass) servicesUnsettled() bool {
 func (p *pass) compare(s *service, r *record) {
 	want, running, seen := p.viewOf(s), p.running(s.program), p.sightings[s.name]
 	begin := func() {
-		r.Restart = &restart{Target: want}
+		r.Restart = &restart{Target: want, Since: p.now}
 		for _, process := range running {
 			r.Restart.Stale = append(r.Restart.Stale, process.id)
 		}
@@ -111,21 +111,19 @@ func (p *pass) compare(s *service, r *record) {
 	if hasTrust {
 		r.Loaded = want
 	}
-	switch {
-	case hasTrust && !showsOther:
+	if hasTrust && !showsOther {
 		seen.laggingSince = time.Time{}
 		return
+	}
+	seen.laggingSince = cmp.Or(seen.laggingSince, p.now)
+	switch {
+	case seen.leaf != nil && p.now.Sub(seen.laggingSince) < reloadGrace:
+		p.wait("%s has yet to read its new files", s.name)
 	case hasTrust && r.TriedFor == served:
 		p.fail("%s presents certificate %s at %s, not the one of profile %s, even after a restart; check which file it reads", s.name, serialOf(seen.leaf), seen.address, s.serves)
-		return
-	case seen.laggingSince.IsZero():
-		seen.laggingSince = p.now
+	default:
+		begin()
 	}
-	if seen.leaf != nil && p.now.Sub(seen.laggingSince) < reloadGrace {
-		p.wait("%s has yet to read its new files", s.name)
-		return
-	}
-	begin()
 }
 
 func (p *pass) servedSerial(s *service) string {
@@ -162,7 +160,7 @@ func (p *pass) follow(s *service, r *record) bool {
 		p.wait("%s is restarting", s.name)
 	}
 	// Lacking proof that it is back, its turn is not over.
-	p.leases = append(p.leases, s.leases...)
+	p.leases[s.name] = s.leases
 	p.busy = p.busy || !made.WasDown
 	return true
 }
@@ -173,7 +171,9 @@ func (p *pass) settle(s *service, r *record) {
 	seen.laggingSince = time.Time{}
 	if seen.leaf != nil && serialOf(seen.leaf) != p.servedSerial(s) {
 		r.TriedFor = p.servedSerial(s)
+		p.compare(s, r)
 	}
+	delete(p.leases, s.name)
 }
 
 // isDown reports whether a restart can take nothing away.
@@ -182,7 +182,7 @@ func (p *pass) isDown(s *service, r *record) bool {
 	switch {
 	case seen.healthy:
 		return false
-	case s.program != "" && len(p.running(s.program)) == 0 && (seen.refused || !seen.probed):
+	case s.program != "" && len(p.running(s.program)) == 0 && (seen.refused || seen.address == "" || seen.leaf == nil && r.Loaded.empty()):
 		return true
 	case s.program == "" && (r.Loaded.empty() || r.SeenHealthy && seen.refused):
 		return true
@@ -212,7 +212,7 @@ func (p *pass) restart(ctx context.Context, s *service, r *record) error {
 		return nil
 	}
 	if !down && !inPlace {
-		if p.busy {
+		if p.busy && (len(s.leases) > 0 || p.now.Sub(r.Restart.Since) < queuePatience) {
 			p.wait("%s restarts next", s.name)
 			return nil
 		}
@@ -222,7 +222,7 @@ func (p *pass) restart(ctx context.Context, s *service, r *record) error {
 	}
 	p.log.Info("restarting", "service", s.name, "in_place", inPlace, "was_down", down)
 	if !p.attempted(step, p.invoke(ctx, s, inPlace)) {
-		p.leases = slices.DeleteFunc(p.leases, func(lease string) bool { return slices.Contains(s.leases, lease) })
+		delete(p.leases, s.name)
 		return nil
 	}
 	r.Restart.At, r.Restart.InPlace, r.Restart.WasDown = p.options.Now(), inPlace, down
@@ -232,79 +232,5 @@ func (p *pass) restart(ctx context.Context, s *service, r *record) error {
 	p.processes = findProcesses(p.options.Dir)
 	p.observe(ctx, s)
 	p.follow(s, r)
-	return nil
-}
-
-// takeLeases asks for the node's turn. The lease of etcd comes last, so that the proof of its quorum is the freshest.
-func (p *pass) takeLeases(ctx context.Context, s *service) (granted bool, err error) {
-	for _, name := range s.leases {
-		p.leases = append(p.leases, name)
-		if !slices.Contains(p.state.Leases, name) {
-			p.state.Leases = append(p.state.Leases, name)
-			if err := p.state.save(); err != nil {
-				return false, err
-			}
-		}
-		request := openapi.LeaseRequest{Service: name}
-		lease, err := p.link.PostLease(ctx, p.state.Cluster, p.state.Node, request)
-		if err == nil && !lease.Granted && lease.Holder == p.state.Node {
-			if request.SeenHealthy = p.healthyPeers(ctx, p.serviceNamed(name), lease.WaitingFor); len(request.SeenHealthy) > 0 {
-				lease, err = p.link.PostLease(ctx, p.state.Cluster, p.state.Node, request)
-			}
-		}
-		switch {
-		case err != nil:
-			return false, fmt.Errorf("asking for the lease of %s: %w", name, fromService(err))
-		case lease.Granted:
-			continue
-		case lease.Holder != p.state.Node:
-			p.wait("%s waits to restart: node %s has the turn for %s", s.name, lease.Holder, name)
-		default:
-			p.wait("%s waits to restart: %s is not known to be healthy on %s", s.name, name, strings.Join(lease.WaitingFor, ", "))
-		}
-		p.busy = true
-		return false, nil
-	}
-	return true, nil
-}
-
-func (p *pass) releaseLeases(ctx context.Context) {
-	p.state.Leases = slices.DeleteFunc(p.state.Leases, func(name string) bool {
-		if slices.Contains(p.leases, name) {
-			return false
-		}
-		_, err := p.link.PostLease(ctx, p.state.Cluster, p.state.Node, openapi.LeaseRequest{Service: name, Release: true})
-		if passing(fromService(err)) {
-			p.wait("giving back the lease of %s: %v", name, err)
-			return false
-		}
-		return true
-	})
-}
-
-// checkRestartable refuses a restart that the agent could not watch, or that the service would not survive.
-func (p *pass) checkRestartable(s *service, hidden bool) error {
-	if hidden && s.Restart == "" && s.Reload == "" {
-		return fmt.Errorf("its port answers but no %s process names %s. Run the agent on the host, or set services.%s.restart in the config file", s.program, p.options.Dir, s.name)
-	}
-	if s.name != managerService {
-		return nil
-	}
-	args := p.manifest(s).read()
-	for _, process := range p.running(s.program) {
-		if args == nil && s.Restart == "" {
-			args = []byte(strings.Join(process.args, "\n"))
-		}
-	}
-	for _, word := range strings.Fields(string(args)) {
-		path, found := strings.CutPrefix(strings.Trim(word, `"',`), "--cluster-signing-key-file=")
-		if !found || path == "" {
-			continue
-		}
-		key, err := pki.ParsePrivateKey(file{path: path}.read())
-		if cas := p.holding(managerService).authority.onDisk; err != nil || len(cas) != 1 || !pki.SameKey(key.Public(), cas[0].PublicKey) {
-			return fmt.Errorf("it would not start, since it signs with %s. Remove its --cluster-signing flags, and let kube-signer sign", path)
-		}
-	}
 	return nil
 }
