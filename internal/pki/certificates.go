@@ -62,3 +62,15 @@ func SignedBy(certificate, issuer *x509.Certificate) bool {
 func RenewAfter(notBefore, notAfter time.Time) time.Time {
 	return notBefore.Add(notAfter.Sub(notBefore) / 3 * 2).Truncate(time.Second)
 }
+
+// IsRoot reports whether a certificate is self-signed.
+func IsRoot(certificate *x509.Certificate) bool { return SignedBy(certificate, certificate) }
+
+// EncodeChain writes certificates as PEM, in order.
+func EncodeChain(chain []*x509.Certificate) []byte {
+	var out []byte
+	for _, certificate := range chain {
+		out = append(out, EncodeCertificates(certificate.Raw)...)
+	}
+	return out
+}

@@ -25,8 +25,9 @@ var (
 	OIDCommonName       = asn1.ObjectIdentifier{2, 5, 4, 3}
 	OIDOrganization     = asn1.ObjectIdentifier{2, 5, 4, 10}
 	OIDUnit             = asn1.ObjectIdentifier{2, 5, 4, 11}
+	OIDKeyUsage         = asn1.ObjectIdentifier{2, 5, 29, 15}
 	oidSubjectAltName   = asn1.ObjectIdentifier{2, 5, 29, 17}
-	oidBasicConstraints = asn1.ObjectIdentifier{2, 5, 29, 19}
+	OIDBasicConstraints = asn1.ObjectIdentifier{2, 5, 29, 19}
 )
 
 // A CSR is a public key, proved by its signature, and what its owner wishes the certificate to say.
@@ -131,7 +132,7 @@ func explainUnparsed(der []byte, cause error) error {
 func (c *CSR) readExtensions(extensions []pkix.Extension) error {
 	for _, extension := range extensions {
 		switch {
-		case extension.Id.Equal(oidBasicConstraints):
+		case extension.Id.Equal(OIDBasicConstraints):
 			var constraints struct {
 				IsCA       bool `asn1:"optional"`
 				MaxPathLen int  `asn1:"optional,default:-1"`

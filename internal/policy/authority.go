@@ -37,7 +37,7 @@ func Authority(text string, key crypto.PublicKey, now time.Time) ([]*x509.Certif
 		return nil, problem.New(problem.CAInvalid, "the key does not match the certificate for %q. Give the certificate that was made for this key.", given[0].Subject)
 	}
 	chain := []*x509.Certificate{given[i]}
-	for top := given[i]; !pki.SignedBy(top, top); chain = append(chain, top) {
+	for top := given[i]; !pki.IsRoot(top); chain = append(chain, top) {
 		i := slices.IndexFunc(given, func(c *x509.Certificate) bool { return !slices.Contains(chain, c) && pki.SignedBy(top, c) })
 		if i < 0 {
 			break
@@ -148,4 +148,10 @@ func underDomain(name, domain string, subdomains bool) bool {
 		return strings.HasSuffix(name, domain)
 	}
 	return name == domain || subdomains && strings.HasSuffix(name, "."+domain)
+}
+
+// Constrained reports whether a CA's certificate limits the names or usages that it may sign.
+func Constrained(ca *x509.Certificate) bool {
+	return len(ca.PermittedDNSDomains)+len(ca.ExcludedDNSDomains)+len(ca.PermittedIPRanges)+len(ca.ExcludedIPRanges)+
+		len(ca.ExtKeyUsage)+len(ca.UnknownExtKeyUsage) > 0
 }

@@ -23,6 +23,12 @@ const (
 // Unwatched lists the profiles whose certificates are meant to lapse: they neither alert nor hold up a rotation.
 var Unwatched = []string{UserProfile, SuperAdminProfile}
 
+// ServiceAccountKeyType is the default, since not every consumer of a key set takes ECDSA.
+const ServiceAccountKeyType = openapi.KeyTypeRSA2048
+
+// ServiceAccountRoles are the roles whose nodes hold the service-account key.
+var ServiceAccountRoles = controlPlane
+
 const (
 	day        = 24 * time.Hour
 	defaultTTL = 90 * day

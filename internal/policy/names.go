@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"crypto/x509"
 	"net/netip"
 	"path"
 	"regexp"
@@ -23,6 +24,16 @@ type Names struct {
 	DNS  []string
 	IPs  []netip.Addr
 	URIs []string
+}
+
+// NamesOf reads the names of a certificate.
+func NamesOf(certificate *x509.Certificate) Names {
+	names := Names{DNS: certificate.DNSNames, URIs: Texts(certificate.URIs)}
+	for _, raw := range certificate.IPAddresses {
+		ip, _ := netip.AddrFromSlice(raw)
+		names.IPs = append(names.IPs, ip.Unmap())
+	}
+	return names
 }
 
 // add takes normalised DNS names and addresses.
@@ -105,6 +116,11 @@ func ParseLabel(what, text string) (string, error) {
 		return "", problem.New(problem.Invalid, "%.60q cannot name a %s; use up to 48 letters, digits, hyphens, dots and underscores, with a letter or digit at each end", text, what)
 	}
 	return name, nil
+}
+
+// ParseLabels normalises a list of roles or profiles.
+func ParseLabels(what string, texts []string) ([]string, error) {
+	return parseList(what+"s", texts, func(text string) (string, error) { return ParseLabel(what, text) })
 }
 
 // CheckText accepts one line of printable text.

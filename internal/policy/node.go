@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -42,17 +43,12 @@ func ParseNodeName(text string) (string, error) {
 	return name, nil
 }
 
-// ParseRoles normalises role labels.
-func ParseRoles(texts []string) ([]string, error) {
-	return parseList("roles", texts, func(text string) (string, error) { return ParseLabel("role", text) })
-}
-
 // NewNode checks a description.
 func NewNode(name string, spec openapi.NodeSpec) (n Node, err error) {
 	if n.Name, err = ParseNodeName(name); err != nil {
 		return n, err
 	}
-	if n.Roles, err = ParseRoles(spec.Roles); err != nil {
+	if n.Roles, err = ParseLabels("role", spec.Roles); err != nil {
 		return n, err
 	}
 	others, err := parseList("dns_names", spec.DNSNames, parsePlainName)
@@ -77,6 +73,11 @@ func (n *Node) Has(roles ...string) bool {
 
 // IsMember reports whether the node runs an API server or an etcd member.
 func (n *Node) IsMember() bool { return n.Has(openapi.ControlPlane, openapi.Etcd) }
+
+// Summary describes the node for the audit trail.
+func (n *Node) Summary() string {
+	return fmt.Sprintf("roles %s, names %s", cmp.Or(strings.Join(n.Roles, " "), "none"), strings.Join(n.Claims(), " "))
+}
 
 // Claims lists the names and addresses that no other node of the cluster may have.
 func (n *Node) Claims() []string { return slices.Concat(n.DNSNames, Texts(n.IPs)) }

@@ -111,7 +111,7 @@ func (p *Profile) define(spec openapi.ProfileSpec) (err error) {
 	if len(p.Usages) == 0 {
 		return problem.New(problem.Invalid, `usages is required: ["server"], ["client"] or both`)
 	}
-	if p.Roles, err = ParseRoles(spec.Roles); err != nil {
+	if p.Roles, err = ParseLabels("role", spec.Roles); err != nil {
 		return err
 	}
 	if p.Allow, err = parseAllow(spec.Allow); err != nil {

@@ -1,0 +1,86 @@
+// Package access says who a caller is and what it may do, and manages tokens.
+package access
+
+import (
+	"context"
+	"time"
+
+	"caserver/internal/pki"
+	"caserver/internal/policy"
+	"caserver/internal/problem"
+	"caserver/internal/store"
+	"caserver/openapi"
+)
+
+// A Caller is an authenticated credential, and where it was presented from.
+type Caller struct {
+	store.Actor
+	Role openapi.Role
+	// ClusterID and Cluster are zero for a credential of the whole service.
+	ClusterID int64
+	Cluster   string
+	// Node is set for a certificate, and for an enrolment token of one node.
+	Node      string
+	ExpiresAt time.Time
+
+	TokenID string
+	Scope   store.Scope
+
+	Serial pki.Serial
+	// ClusterRevision is that at which a certificate's generation was found trusted.
+	ClusterRevision int64
+
+	// proof is the hash of the token's secret, or of the certificate.
+	proof [32]byte
+}
+
+// Service is the caller when the service needs a certificate of its own.
+func Service() *Caller { return &Caller{Actor: store.Service, Role: openapi.RoleAdmin} }
+
+// Describe returns the caller as the API shows it.
+func (c *Caller) Describe() *openapi.Identity {
+	return &openapi.Identity{Actor: c.Name, Role: c.Role, Cluster: c.Cluster, Node: c.Node, ExpiresAt: c.ExpiresAt}
+}
+
+// Sees reports whether the cluster is within the caller's scope.
+func (c *Caller) Sees(cluster string) bool { return c.Cluster == "" || c.Cluster == cluster }
+
+func (c *Caller) checkCluster(cluster string) error {
+	if !c.Sees(cluster) {
+		return problem.New(problem.Forbidden, "this credential is for cluster %q. Use one for cluster %.60q.", c.Cluster, cluster)
+	}
+	return nil
+}
+
+// Narrow turns the cluster filter of a search into a cluster ID, or zero for all. A credential of one cluster
+// always gets its own.
+func (c *Caller) Narrow(ctx context.Context, r *store.Reader, filter string) (int64, error) {
+	if filter == "" {
+		return c.ClusterID, nil
+	}
+	name, err := policy.ParseLabel("cluster", filter)
+	if err != nil {
+		return 0, err
+	}
+	if err := c.checkCluster(name); err != nil || c.ClusterID != 0 {
+		return c.ClusterID, err
+	}
+	cluster, err := r.Cluster(ctx, name)
+	if err != nil {
+		return 0, err
+	}
+	return cluster.ID, nil
+}
+
+// FindCertificate returns the record of a serial in any spelling. To the caller, another cluster's does not exist.
+func (c *Caller) FindCertificate(ctx context.Context, r *store.Reader, text string) (*store.Certificate, error) {
+	serial, err := pki.ParseSerial(text)
+	if err != nil {
+		return nil, problem.New(problem.NotFound, "%v", err)
+	}
+	certificate, err := r.Certificate(ctx, serial)
+	if err == nil && (certificate == nil || !c.Sees(certificate.Cluster)) {
+		return nil, problem.New(problem.NotFound, "no certificate has serial %s. Check it with: openssl x509 -noout -serial -in FILE", serial)
+	}
+	return certificate, err
+}

@@ -1,0 +1,116 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// begin fixes the isolation level, because each statement after the lock must see what was committed before it.
+const begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+
+// An Actor is who causes a change, and from which address.
+type Actor struct {
+	Name   string
+	Source string
+}
+
+// Service is the actor of what the service does by itself.
+var Service = Actor{Name: "caserver"}
+
+// A Tx is one atomic, durable change, with its audit records.
+type Tx struct {
+	Reader
+	// Now is when the change got its turn.
+	Now time.Time
+
+	by        Actor
+	clusterID int64
+	closing   pgx.Batch
+}
+
+// Record adds an event to the audit trail, under the cluster that is being changed.
+func (tx *Tx) Record(action, target, format string, args ...any) {
+	tx.closing.Queue(insertEvent, eventRow(tx.Now, tx.clusterID, tx.by, action, target, fmt.Sprintf(format, args...))...)
+}
+
+// ChangeService runs change while no other change to any cluster does.
+func (s *Store) ChangeService(ctx context.Context, by Actor, change func(*Tx) error) error {
+	var opening pgx.Batch
+	opening.Queue(begin)
+	opening.Queue("SELECT begin_change('{0}')")
+	return s.transact(ctx, by, &opening, change)
+}
+
+// Change runs change while no other change to the cluster does, and gives it the cluster as it is then.
+func (s *Store) Change(ctx context.Context, by Actor, cluster string, change func(*Tx, *Cluster) error) error {
+	var locked int64
+	var opening pgx.Batch
+	opening.Queue(begin)
+	opening.Queue("SELECT id, begin_change(ARRAY[id]) FROM clusters WHERE name = $1 AND deleted_at IS NULL", cluster).QueryRow(func(row pgx.Row) error {
+		if err := row.Scan(&locked, nil); !errors.Is(err, pgx.ErrNoRows) {
+			return err
+		}
+		return nil
+	})
+	return s.transact(ctx, by, &opening, func(tx *Tx) error {
+		c, err := tx.Cluster(ctx, cluster)
+		if err != nil {
+			return err
+		}
+		if c.ID != locked {
+			return NoCluster(cluster)
+		}
+		tx.clusterID = c.ID
+		return change(tx, c)
+	})
+}
+
+func (s *Store) transact(ctx context.Context, by Actor, opening *pgx.Batch, change func(*Tx) error) error {
+	if s.away.Load() {
+		return errUnavailable
+	}
+	conn, err := s.pool.Acquire(ctx)
+	if err != nil {
+		return s.fault(err)
+	}
+	// The pool closes a connection that comes back inside a transaction, so no path leaves one open.
+	defer conn.Release()
+	tx := &Tx{Reader: Reader{store: s, db: conn}, by: by}
+	if err = tx.send(ctx, opening); err == nil {
+		tx.Now = s.Now()
+		err = change(tx)
+	}
+	if err == nil && conn.Conn().PgConn().TxStatus() != 'T' {
+		err = errors.New("a change went on after a failed statement")
+	}
+	if err != nil {
+		conn.Exec(ctx, "ROLLBACK")
+		return err
+	}
+	tx.closing.Queue("COMMIT")
+	return tx.send(ctx, &tx.closing)
+}
+
+// TakeTurn reports whether this replica is the one to run a job that is due at most once in every period.
+func (s *Store) TakeTurn(ctx context.Context, job string, every time.Duration) (bool, error) {
+	taken, err := s.exec(ctx, `
+		INSERT INTO jobs VALUES ($1, now() + $2) ON CONFLICT (name) DO UPDATE SET next_at = excluded.next_at
+		WHERE jobs.next_at <= now()`, job, every)
+	return taken == 1, err
+}
+
+// Prune deletes what can no longer matter: expired tokens, old requests, and claims that nothing can repeat.
+func (s *Store) Prune(ctx context.Context) error {
+	const keep = 30 * 24 * time.Hour
+	before := s.Now().Add(-keep)
+	var batch pgx.Batch
+	batch.Queue("DELETE FROM tokens WHERE expires_at < $1", before)
+	batch.Queue("DELETE FROM requests WHERE expires_at < $1", before)
+	batch.Queue(`DELETE FROM claims WHERE not_after < $1
+		AND NOT EXISTS (SELECT FROM tokens WHERE id = substring(claim FROM '^token:([^/]+)'))`, before)
+	return s.send(ctx, &batch)
+}

@@ -1,0 +1,147 @@
+package store
+
+import (
+	"bytes"
+	"context"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"caserver/internal/policy"
+)
+
+// NamedHolders is the most holders without a node that Evidence names.
+const NamedHolders = 100
+
+// Evidence is what is known about who trusts and uses a CA's generations.
+type Evidence struct {
+	Nodes []*Witness
+	// Others counts, by generation ID, the current certificates of holders that are not nodes.
+	Others map[int64]int
+	// Stragglers are the first of those that the active key did not sign.
+	Stragglers []Straggler
+}
+
+// A Witness is a node that is not cut off, with its report.
+type Witness struct {
+	Name  string
+	Roles []string
+	// ReportedAt is zero if the node never reported.
+	ReportedAt   time.Time
+	Trusts       []string
+	SigningKeyID string
+	Problem      string
+	Leaves       []Leaf
+}
+
+// A Leaf is a profile of the CA that a node holds or reports an unexpired certificate for.
+type Leaf struct {
+	Profile string
+	// Issued is the generation ID of the newest certificate, or zero if none is on record.
+	Issued int64
+	// Reported says that the report names a certificate. InUse is its generation ID, or zero if it is not on record.
+	Reported bool
+	InUse    int64
+
+	serial []byte
+}
+
+// A Straggler is a certificate without a node.
+type Straggler struct{ Holder, Profile string }
+
+// Evidence gathers the evidence about a CA. That of the system cluster's comes from every node that ever reported.
+func (r *Reader) Evidence(ctx context.Context, c *Cluster, ca *CA) (*Evidence, error) {
+	fingerprints, profiles, generations := []string{}, []string{}, ca.Lineage(ca.Generations...)
+	for _, g := range ca.Generations {
+		fingerprints = append(fingerprints, g.Fingerprint())
+	}
+	roles := []string{}
+	for _, p := range c.Profiles {
+		if p.CA == ca.Name && p.ForNodes() && !slices.Contains(policy.Unwatched, p.Name) {
+			profiles, roles = append(profiles, p.Name), append(roles, p.Roles...)
+		}
+	}
+	current := []int64{}
+	if active, err := ca.Active(); err == nil {
+		current = ca.Lineage(active)
+	}
+	e := &Evidence{Others: map[int64]int{}}
+	byID := map[int64]*Witness{}
+	scanWitnesses := func(rows pgx.Rows) error {
+		var id int64
+		var at *time.Time
+		var w Witness
+		var reported []string
+		var serials [][]byte
+		_, err := pgx.ForEachRow(rows, []any{&id, &w.Name, &w.Roles, &at, &w.Trusts, &w.SigningKeyID, &w.Problem, &reported, &serials}, func() error {
+			node := w
+			node.ReportedAt = utc(at)
+			node.Trusts = slices.DeleteFunc(node.Trusts, func(f string) bool { return !slices.Contains(fingerprints, f) })
+			for i, profile := range reported {
+				if slices.Contains(profiles, profile) {
+					node.Leaves = append(node.Leaves, Leaf{Profile: profile, Reported: true, serial: serials[i]})
+				}
+			}
+			e.Nodes, byID[id] = append(e.Nodes, &node), &node
+			return nil
+		})
+		return err
+	}
+
+	const report = "n.roles, r.reported_at, r.trusts, coalesce(r.signing_key_id, ''), coalesce(r.problems[1], ''), r.profiles, r.serials"
+	var batch pgx.Batch
+	if c.Name == policy.SystemCluster {
+		batch.Queue("SELECT n.id, k.name || '/' || n.name, " + report + " FROM reports r JOIN nodes n ON n.id = r.node_id JOIN clusters k ON k.id = n.cluster_id").Query(scanWitnesses)
+	} else {
+		if ca.Name == policy.ServiceAccount {
+			roles = policy.ServiceAccountRoles
+		}
+		batch.Queue("SELECT n.id, n.name, "+report+` FROM nodes n LEFT JOIN LATERAL (SELECT * FROM reports WHERE node_id = n.id LIMIT 1) r ON true
+			WHERE n.cluster_id = $1 AND NOT n.cut_off AND ($2 OR n.roles && $3)`, c.ID, ca.Name == policy.NodeCA, roles).Query(scanWitnesses)
+	}
+	// A certificate counts as a node's only while the node uses the CA, and the profile takes its names from nodes.
+	now := r.store.Now()
+	const held = " FROM holders h WHERE cluster_id = $1 AND generation_id = ANY($2) AND not_after > $3 AND profile <> ALL($4) AND "
+	const ofNode = "(node_id IS NOT NULL AND profile = ANY($5))"
+	args := []any{c.ID, generations, now, policy.Unwatched, profiles}
+	batch.Queue("SELECT node_id, holder, profile, generation_id, serial, lagging, coalesce((SELECT generation_id FROM certificates WHERE serial = h.lagging), 0)"+held+ofNode, args...).Query(func(rows pgx.Rows) error {
+		var nodeID, issued, lagged int64
+		var holder, profile string
+		var serial, lagging []byte
+		_, err := pgx.ForEachRow(rows, []any{&nodeID, &holder, &profile, &issued, &serial, &lagging, &lagged}, func() error {
+			w := byID[nodeID]
+			if w == nil {
+				if e.Others[issued]++; !slices.Contains(current, issued) && len(e.Stragglers) < NamedHolders {
+					e.Stragglers = append(e.Stragglers, Straggler{holder, profile})
+				}
+				return nil
+			}
+			i := slices.IndexFunc(w.Leaves, func(l Leaf) bool { return l.Profile == profile })
+			if i < 0 {
+				i, w.Leaves = len(w.Leaves), append(w.Leaves, Leaf{Profile: profile})
+			}
+			leaf := &w.Leaves[i]
+			if leaf.Issued = issued; bytes.Equal(leaf.serial, serial) {
+				leaf.InUse = issued
+			} else if leaf.Reported && bytes.Equal(leaf.serial, lagging) {
+				leaf.InUse = lagged
+			}
+			return nil
+		})
+		return err
+	})
+	batch.Queue("SELECT generation_id, count(*)"+held+"NOT "+ofNode+" GROUP BY 1", args...).Query(func(rows pgx.Rows) error {
+		var id int64
+		var count int
+		_, err := pgx.ForEachRow(rows, []any{&id, &count}, func() error { e.Others[id] += count; return nil })
+		return err
+	})
+	if ca.Rotation.Running() {
+		batch.Queue("SELECT holder, profile"+held+"NOT "+ofNode+" AND generation_id <> ALL($6) ORDER BY holder LIMIT $7", append(args, current, NamedHolders)...).Query(func(rows pgx.Rows) (err error) {
+			e.Stragglers, err = pgx.AppendRows(e.Stragglers, rows, pgx.RowToStructByPos[Straggler])
+			return err
+		})
+	}
+	return e, r.send(ctx, &batch)
+}

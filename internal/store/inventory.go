@@ -1,0 +1,160 @@
+package store
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"caserver/internal/pki"
+	"caserver/internal/policy"
+	"caserver/openapi"
+)
+
+// A CertificateFilter narrows the inventory. Zero fields match anything.
+type CertificateFilter struct {
+	ClusterID                 int64
+	CA, Profile, Holder, Name string
+	State                     openapi.CertificateState
+	ExpiresWithin             time.Duration
+}
+
+// Certificates searches everything that was issued. Each state has the order that an index can give at any depth.
+func (r *Reader) Certificates(ctx context.Context, f CertificateFilter, page Page) ([]*Certificate, string, error) {
+	q, err := newSearch(page)
+	if err != nil {
+		return nil, "", err
+	}
+	now := r.store.Now()
+	q.args["now"] = now
+	q.where("c.cluster_id NOT IN (SELECT id FROM clusters WHERE deleted_at IS NOT NULL)")
+	filter(q, "c.cluster_id = @cluster", "cluster", f.ClusterID)
+	filter(q, "c.ca = @ca", "ca", f.CA)
+	filter(q, "c.profile = @profile", "profile", f.Profile)
+	filter(q, "c.holder = @holder", "holder", f.Holder)
+	filter(q, `(c.holder = @name AND c.holder = ANY(c.names) OR c.names <> ARRAY[c.holder] AND array_remove(c.names, c.holder) @> ARRAY[@name::text])`, "name", f.Name)
+
+	from, table, by, direction := "certificates c", "c", "issued_at", "DESC"
+	at := func(c *Certificate) time.Time { return c.IssuedAt }
+	byExpiry := func(order string) {
+		by, direction, at = "not_after", order, func(c *Certificate) time.Time { return c.NotAfter }
+	}
+	switch f.State {
+	case openapi.CertificateStateCurrent:
+		from, table = "holders h JOIN certificates c USING (serial, cluster_id, holder, profile)", "h"
+		q.where("h.not_after > @now")
+		byExpiry("ASC")
+	case openapi.CertificateStateSuperseded:
+		q.where("c.not_after > @now", "NOT "+isNewest, "NOT "+isRevoked)
+	case openapi.CertificateStateExpired:
+		q.where("c.not_after <= @now", "NOT "+isRevoked)
+		byExpiry("DESC")
+	case openapi.CertificateStateRevoked:
+		from, table, by = "revocations v JOIN certificates c USING (serial)", "v", "revoked_at"
+		at = func(c *Certificate) time.Time { return c.RevokedAt }
+	}
+	if f.ExpiresWithin != 0 {
+		filter(q, table+".not_after > @now AND "+table+".not_after <= @end", "end", now.Add(f.ExpiresWithin))
+		byExpiry("ASC")
+	}
+	comparison := map[string]string{"ASC": ">", "DESC": "<"}[direction]
+	q.resume(fmt.Sprintf("%[1]s.%[2]s %[3]s= @time AND (%[1]s.%[2]s, %[1]s.serial) %[3]s (@time, @key)", table, by, comparison))
+	source := fmt.Sprintf("SELECT c.*, %[3]s.%[4]s AS place FROM %[1]s %[2]s ORDER BY %[3]s.%[4]s %[5]s, %[3]s.serial %[5]s LIMIT @limit", from, q.clause(), table, by, direction)
+	found, err := all(ctx, r, scanCertificate, selectCertificates(source)+fmt.Sprintf("ORDER BY c.place %[1]s, c.serial %[1]s", direction), q.arguments()...)
+	found, cursor := cut(q, found, func(c *Certificate) position { return position{at(c), c.Serial} })
+	return found, cursor, err
+}
+
+// inUse selects the certificate that each holder uses: the one that its node reports, else its newest.
+// The conditions and the order apply to each half, so that the large half can follow an index.
+func inUse(conditions, order string) string {
+	const columns = "cluster_id, profile, holder, serial, not_before, not_after, due_at"
+	half := func(source string, lagging bool) string {
+		return fmt.Sprintf("(SELECT %s, %t AS lagging FROM (%s) u %s AND profile <> ALL(@unwatched) %s)", columns, lagging, source, conditions, order)
+	}
+	return "(" + half("SELECT * FROM holders WHERE lagging IS NULL", false) + " UNION ALL " + half(`
+		SELECT h.cluster_id, h.profile, h.holder, c.serial, c.not_before, c.not_after, due_at(c.not_before, c.not_after)
+		FROM holders h, LATERAL (SELECT * FROM certificates WHERE serial = h.lagging LIMIT 1) c WHERE h.lagging IS NOT NULL`, true) + " " + order + ") u "
+}
+
+func (r *Reader) expiries(ctx context.Context, q *search, order string) ([]openapi.Expiry, error) {
+	q.args["unwatched"] = policy.Unwatched
+	return all(ctx, r, func(row pgx.CollectableRow) (e openapi.Expiry, err error) {
+		var serial []byte
+		err = row.Scan(&e.Cluster, &e.Profile, &e.Holder, &serial, &e.NotBefore, &e.NotAfter, &e.NotInstalled)
+		e.Serial, e.NotBefore, e.NotAfter = pki.Serial(serial).String(), e.NotBefore.UTC(), e.NotAfter.UTC()
+		return e, err
+	}, "SELECT (SELECT name FROM clusters WHERE id = cluster_id), profile, holder, serial, not_before, not_after, lagging FROM "+
+		inUse(q.clause(), order+" LIMIT @limit")+order, q.arguments()...)
+}
+
+// Expiring lists the certificates in use that end within a time, or without one those that are due, soonest first.
+func (r *Reader) Expiring(ctx context.Context, clusterID int64, within time.Duration, page Page) ([]openapi.Expiry, string, error) {
+	q, err := newSearch(page)
+	if err != nil {
+		return nil, "", err
+	}
+	filter(q, "cluster_id = @cluster", "cluster", clusterID)
+	if now := r.store.Now(); within == 0 {
+		filter(q, "due_at <= @now", "now", now)
+	} else {
+		filter(q, "not_after <= @end", "end", now.Add(within))
+	}
+	q.resume("(not_after, serial) > (@time, @key)")
+	items, err := r.expiries(ctx, q, "ORDER BY not_after, serial")
+	items, cursor := cut(q, items, func(e openapi.Expiry) position {
+		serial, _ := pki.ParseSerial(e.Serial)
+		return position{e.NotAfter, serial}
+	})
+	return items, cursor, err
+}
+
+// MostUrgent lists the certificates in use that fall due first.
+func (r *Reader) MostUrgent(ctx context.Context, clusterID int64, limit int) ([]openapi.Expiry, error) {
+	q, _ := newSearch(Page{})
+	q.args["limit"] = limit
+	filter(q, "cluster_id = @cluster", "cluster", clusterID)
+	return r.expiries(ctx, q, "ORDER BY due_at")
+}
+
+// A Tally holds one cluster's totals.
+type Tally struct {
+	// InUse counts certificates in use; Due and Expired are separate parts of it.
+	InUse, Due, Expired int
+	// Agents counts those that stay running; Silent and Failing are separate parts of it.
+	Agents, Silent, Failing int
+	Pending                 int
+	OldestPending           time.Time
+}
+
+// Tallies returns the totals by cluster ID, for one cluster or with zero for all.
+func (r *Reader) Tallies(ctx context.Context, clusterID int64) (map[int64]Tally, error) {
+	q, _ := newSearch(Page{})
+	filter(q, "cluster_id = @cluster", "cluster", clusterID)
+	now := r.store.Now()
+	q.args["now"], q.args["silent"], q.args["unwatched"] = now, now.Add(-SilentAfter), policy.Unwatched
+	tallies := map[int64]Tally{}
+	_, err := all(ctx, r, func(row pgx.CollectableRow) (id int64, err error) {
+		var t Tally
+		var oldest *time.Time
+		err = row.Scan(&id, &t.InUse, &t.Due, &t.Expired, &t.Agents, &t.Silent, &t.Failing, &t.Pending, &oldest)
+		t.OldestPending = utc(oldest)
+		tallies[id] = t
+		return id, err
+	}, `
+		SELECT cluster_id, coalesce(total, 0), coalesce(due, 0), coalesce(expired, 0), coalesce(agents, 0), coalesce(silent, 0),
+			coalesce(failing, 0), coalesce(pending, 0), oldest
+		FROM (SELECT cluster_id, count(*) AS total FROM holders `+q.clause()+` AND profile <> ALL(@unwatched) GROUP BY 1) h
+		FULL JOIN (
+			SELECT cluster_id, count(*) FILTER (WHERE not_after > @now) AS due, count(*) FILTER (WHERE not_after <= @now) AS expired
+			FROM `+inUse(q.clause()+"AND due_at <= @now", "")+` GROUP BY 1) d USING (cluster_id)
+		FULL JOIN (
+			SELECT cluster_id, count(*) AS agents, count(*) FILTER (WHERE reported_at < @silent) AS silent,
+				count(*) FILTER (WHERE reported_at >= @silent AND problems <> '{}') AS failing
+			FROM reports `+q.clause()+` AND agent <> '' GROUP BY 1) a USING (cluster_id)
+		FULL JOIN (
+			SELECT cluster_id, count(*) AS pending, min(created_at) AS oldest
+			FROM requests `+q.clause()+` AND state = 'pending' AND expires_at > @now GROUP BY 1) p USING (cluster_id)`, q.arguments()...)
+	return tallies, err
+}

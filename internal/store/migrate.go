@@ -1,0 +1,97 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"sync"
+
+	"github.com/golang-migrate/migrate/v4"
+	"github.com/golang-migrate/migrate/v4/database"
+	"github.com/golang-migrate/migrate/v4/source/iofs"
+	"github.com/jackc/pgx/v5"
+
+	"caserver/migrations"
+)
+
+// schemaVersion is the number of the last migration. They are numbered from 1 without gaps.
+var schemaVersion = sync.OnceValue(func() uint {
+	files, _ := fs.Glob(migrations.Files, "*.up.sql")
+	return uint(len(files))
+})
+
+// migrate applies all pending migrations in one transaction, so a kill leaves the schema as it was.
+// Replicas that start together take turns.
+func (s *Store) migrate(ctx context.Context) error {
+	var version int
+	var oldestReader uint
+	err := pgx.BeginTxFunc(ctx, s.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+		_, err := tx.Exec(ctx, `SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(1667330919, 0);
+			CREATE TABLE IF NOT EXISTS schema_migrations (version bigint NOT NULL)`)
+		if err != nil {
+			return err
+		}
+		target := &migrationTarget{ctx: ctx, tx: tx}
+		if version, _, err = target.Version(); err != nil {
+			return err
+		}
+		if version < int(schemaVersion()) {
+			if err := target.up(); err != nil {
+				return err
+			}
+		}
+		return tx.QueryRow(ctx, "SELECT oldest_reader FROM schema_compatibility").Scan(&oldestReader)
+	})
+	if err != nil {
+		return fmt.Errorf("cannot migrate the database, which is unchanged: %s", cause(err))
+	}
+	if oldestReader > schemaVersion() {
+		return fmt.Errorf("the database has schema %d, which this caserver (schema %d) cannot use; run the newer release", version, schemaVersion())
+	}
+	return nil
+}
+
+// migrationTarget is a golang-migrate driver over one transaction. The stock driver commits each step and holds
+// a session lock, so it is left dirty by a kill, and fails behind a pooler in transaction mode.
+type migrationTarget struct {
+	ctx context.Context
+	tx  pgx.Tx
+}
+
+func (m *migrationTarget) up() error {
+	source, err := iofs.New(migrations.Files, ".")
+	if err != nil {
+		return err
+	}
+	runner, err := migrate.NewWithInstance("embedded", source, "postgres", m)
+	if err != nil {
+		return err
+	}
+	return runner.Up()
+}
+
+func (m *migrationTarget) Run(migration io.Reader) error {
+	sql, err := io.ReadAll(migration)
+	if err == nil {
+		_, err = m.tx.Exec(m.ctx, string(sql))
+	}
+	return err
+}
+
+func (m *migrationTarget) SetVersion(version int, _ bool) error {
+	_, err := m.tx.Exec(m.ctx, "WITH old AS (DELETE FROM schema_migrations) INSERT INTO schema_migrations VALUES ($1)", version)
+	return err
+}
+
+func (m *migrationTarget) Version() (version int, dirty bool, err error) {
+	err = m.tx.QueryRow(m.ctx, "SELECT coalesce(max(version), $1) FROM schema_migrations", database.NilVersion).Scan(&version)
+	return version, false, err
+}
+
+func (m *migrationTarget) Lock() error                          { return nil }
+func (m *migrationTarget) Unlock() error                        { return nil }
+func (m *migrationTarget) Close() error                         { return nil }
+func (m *migrationTarget) Drop() error                          { return errors.ErrUnsupported }
+func (m *migrationTarget) Open(string) (database.Driver, error) { return nil, errors.ErrUnsupported }

@@ -1,0 +1,88 @@
+package store
+
+import (
+	"context"
+	"net/netip"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"caserver/openapi"
+)
+
+// A Token is a bearer credential. Only the hash of its secret is kept.
+type Token struct {
+	ID         string
+	SecretHash []byte
+	Role       openapi.Role
+	// ClusterID and NodeID are zero where the token is not bound to one.
+	ClusterID, NodeID int64
+	Cluster, Node     string
+	Scope             Scope
+	CreatedBy         string
+	CreatedAt         time.Time
+	// ExpiresAt is zero for a token that does not expire.
+	ExpiresAt time.Time
+}
+
+// Scope holds what only some roles have. Its JSON form is what the database stores.
+type Scope struct {
+	Description string         `json:"description,omitempty"`
+	Profiles    []string       `json:"profiles,omitempty"`
+	Roles       []string       `json:"roles,omitempty"`
+	Names       []string       `json:"names,omitempty"`
+	Ranges      []netip.Prefix `json:"ip_ranges,omitempty"`
+	Lifetime    time.Duration  `json:"lifetime_ns,omitempty"`
+}
+
+const selectTokens = `
+	SELECT t.id, t.secret_hash, t.role, coalesce(t.cluster_id, 0), coalesce(t.node_id, 0),
+		coalesce((SELECT name FROM clusters WHERE id = t.cluster_id), ''), coalesce((SELECT name FROM nodes WHERE id = t.node_id), ''),
+		t.scope, t.created_by, t.created_at, t.expires_at FROM tokens t `
+
+func scanToken(row pgx.CollectableRow) (*Token, error) {
+	t := &Token{}
+	var expiresAt *time.Time
+	err := row.Scan(&t.ID, &t.SecretHash, &t.Role, &t.ClusterID, &t.NodeID, &t.Cluster, &t.Node, &t.Scope, &t.CreatedBy, &t.CreatedAt, &expiresAt)
+	t.CreatedAt, t.ExpiresAt = t.CreatedAt.UTC(), utc(expiresAt)
+	return t, err
+}
+
+// Token returns nil for one that never was or is revoked.
+func (r *Reader) Token(ctx context.Context, id string) (*Token, error) {
+	return first(ctx, r, scanToken, selectTokens+"WHERE t.id = $1", id)
+}
+
+// Tokens lists unexpired tokens, newest first. A zero cluster or role matches any.
+func (r *Reader) Tokens(ctx context.Context, clusterID int64, role openapi.Role, page Page) ([]*Token, string, error) {
+	q, err := newSearch(page)
+	if err != nil {
+		return nil, "", err
+	}
+	filter(q, "(t.expires_at IS NULL OR t.expires_at > @now)", "now", r.store.Now())
+	filter(q, "t.cluster_id = @cluster", "cluster", clusterID)
+	filter(q, "t.role = @role", "role", role)
+	q.resume(`t.created_at <= @time AND (t.created_at, t.id) < (@time, convert_from(@key, 'UTF8') COLLATE "C")`)
+	tokens, err := all(ctx, r, scanToken, selectTokens+q.clause()+"ORDER BY t.created_at DESC, t.id DESC LIMIT @limit", q.arguments()...)
+	tokens, cursor := cut(q, tokens, func(t *Token) position { return position{t.CreatedAt, []byte(t.ID)} })
+	return tokens, cursor, err
+}
+
+// CreateToken stores a new token.
+func (tx *Tx) CreateToken(ctx context.Context, t *Token) error {
+	_, err := tx.exec(ctx, "INSERT INTO tokens VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
+		t.ID, t.SecretHash, t.Role, orNull(t.ClusterID), orNull(t.NodeID), t.Scope, t.CreatedBy, t.CreatedAt, orNull(t.ExpiresAt))
+	return err
+}
+
+// ExtendToken moves a token's expiry.
+func (tx *Tx) ExtendToken(ctx context.Context, id string, expiresAt time.Time) error {
+	_, err := tx.exec(ctx, "UPDATE tokens SET expires_at = $2 WHERE id = $1", id, expiresAt)
+	return err
+}
+
+// DeleteToken revokes a token.
+func (tx *Tx) DeleteToken(ctx context.Context, id string) error {
+	_, err := tx.exec(ctx, "DELETE FROM tokens WHERE id = $1", id)
+	return err
+}
