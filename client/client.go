@@ -34,6 +34,8 @@ type Config struct {
 	Trust *x509.CertPool
 	// Certificate is a node or kubelet certificate with its key.
 	Certificate *tls.Certificate
+	// Now is the clock by which the service's certificate is judged. Nil means the system's.
+	Now func() time.Time
 }
 
 // Client is safe for concurrent use.
@@ -51,7 +53,7 @@ func New(config Config) (*Client, error) {
 	}
 	transport := http.DefaultTransport.(*http.Transport).Clone()
 	transport.MaxIdleConnsPerHost = 64
-	transport.TLSClientConfig = &tls.Config{RootCAs: config.Trust, ClientSessionCache: tls.NewLRUClientSessionCache(1)}
+	transport.TLSClientConfig = &tls.Config{RootCAs: config.Trust, Time: config.Now, ClientSessionCache: tls.NewLRUClientSessionCache(1)}
 	if config.Certificate != nil {
 		transport.TLSClientConfig.Certificates = []tls.Certificate{*config.Certificate}
 	}

@@ -22,6 +22,9 @@ var version = "dev"
 type root struct {
 	App app `embed:"" group:"Connection and output:"`
 
+	Serve        serveCmd        `cmd:"" group:"Run:" help:"Run the service."`
+	RecoverAdmin recoverAdminCmd `cmd:"" group:"Run:" help:"Make a new admin token, given the database and its master key."`
+
 	Cluster clusterCmd `cmd:"" group:"Describe:" help:"Create, adopt and change clusters."`
 	Node    nodeCmd    `cmd:"" group:"Describe:" help:"Register nodes, and cut them off."`
 	Profile profileCmd `cmd:"" group:"Describe:" help:"Say what certificates look like and who may hold them."`

@@ -10,7 +10,6 @@ import (
 	"strings"
 	"unicode"
 
-	"caserver/internal/access"
 	"caserver/internal/pki"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
@@ -91,13 +90,13 @@ func isKeyID(text string) bool {
 
 // Lease gives a node its turn to restart a service once every other member is known to be healthy, or takes the
 // turn back. Time alone never grants or ends a lease: a holder that is silent may be a member that is down.
-func (r *Registry) Lease(ctx context.Context, caller *access.Caller, cluster, node string, request openapi.LeaseRequest) (*openapi.Lease, error) {
+func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node string, request openapi.LeaseRequest) (*openapi.Lease, error) {
 	service, err := policy.ParseLabel("service", request.Service)
 	if err != nil {
 		return nil, err
 	}
 	answer := &openapi.Lease{}
-	err = r.Store.ChangeNode(ctx, caller.Actor, cluster, node, func(tx *store.Tx, c *store.Cluster, n *store.Node) error {
+	err = r.Store.ChangeNode(ctx, by, cluster, node, func(tx *store.Tx, c *store.Cluster, n *store.Node) error {
 		lease, err := tx.Lease(ctx, service)
 		if err != nil {
 			return err

@@ -1,0 +1,191 @@
+// Package server wires the service together, and runs its listener and background jobs.
+package server
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"caserver/internal/access"
+	"caserver/internal/api"
+	"caserver/internal/inventory"
+	"caserver/internal/issuance"
+	"caserver/internal/pki"
+	"caserver/internal/problem"
+	"caserver/internal/registry"
+	"caserver/internal/revocation"
+	"caserver/internal/rotation"
+	"caserver/internal/store"
+)
+
+// The limits on a connection.
+const (
+	headerTimeout   = 5 * time.Second
+	readTimeout     = 20 * time.Second
+	writeTimeout    = 90 * time.Second
+	idleTimeout     = 30 * time.Second
+	largestHeader   = 16 << 10
+	shutdownTimeout = 20 * time.Second
+)
+
+// Config is all that a server is told.
+type Config struct {
+	Storage Storage
+	HTTPS   HTTPS
+	Listen  string
+	Log     *slog.Logger
+	Now     func() time.Time
+}
+
+// Server is a running replica.
+type Server struct {
+	// URL reaches this very process from its own machine.
+	URL string
+
+	*backend
+	config   Config
+	api      *api.API
+	identity *identity
+	http     *http.Server
+	failed   chan error
+
+	// lacksKey says that this replica cannot open some key although its database is there.
+	lacksKey atomic.Bool
+	stopJobs context.CancelFunc
+	jobs     sync.WaitGroup
+}
+
+// Start returns once the service answers. The context bounds the start only.
+func Start(ctx context.Context, config Config) (_ *Server, err error) {
+	if err := errors.Join(config.Storage.check(), config.HTTPS.check()); err != nil {
+		return nil, err
+	}
+	// Others may pass through, as the private Postgres must when the service runs as root.
+	if err := os.MkdirAll(config.Storage.DataDir, 0o711); err != nil {
+		return nil, fmt.Errorf("cannot make the data directory; choose another with --data-dir: %w", err)
+	}
+	listener, err := net.Listen("tcp", config.Listen)
+	if err != nil {
+		return nil, fmt.Errorf("cannot listen; choose another address with --listen HOST:PORT: %w", err)
+	}
+	s := &Server{config: config, failed: make(chan error, 1)}
+	defer func() {
+		if err != nil {
+			listener.Close()
+			if s.backend != nil {
+				s.close()
+			}
+		}
+	}()
+	metrics := api.NewMetrics(func() int { return s.store.QueueLength() })
+	if s.backend, err = config.Storage.open(ctx, store.Config{Now: config.Now, Log: config.Log, OnCommit: metrics.Committed}, true); err != nil {
+		return nil, err
+	}
+	handler, err := s.wire(metrics)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.establish(ctx, listener.Addr().(*net.TCPAddr)); err != nil {
+		return nil, err
+	}
+	s.serve(listener, handler)
+	s.startJobs()
+	return s, nil
+}
+
+func (s *Server) wire(metrics *api.Metrics) (http.Handler, error) {
+	s.identity = &identity{server: s}
+	authority := access.New(s.store)
+	s.api = &api.API{
+		Access:     authority,
+		Registry:   &registry.Registry{Store: s.store, Signer: s.signer, OwnHTTPS: s.config.HTTPS.own()},
+		Issuance:   &issuance.Service{Store: s.store, Signer: s.signer, Access: authority, OnIssue: metrics.Issued},
+		Revocation: &revocation.Service{Store: s.store, Signer: s.signer},
+		Rotation:   &rotation.Service{Store: s.store, Signer: s.signer},
+		Inventory:  &inventory.Inventory{Store: s.store},
+		Metrics:    metrics, Log: s.config.Log,
+		Ready: s.ready, Trust: s.identity.trust, RecordRefusal: s.store.RecordRefusal,
+	}
+	return s.api.Router()
+}
+
+// establish gives an empty database its first CA, and writes the files that clients on this machine read.
+func (s *Server) establish(ctx context.Context, address *net.TCPAddr) error {
+	storage := s.config.Storage
+	if s.empty {
+		err := s.api.Registry.Initialise(ctx, func(token string) error { return storage.write(AdminTokenFile, []byte(token+"\n"), 0o600) })
+		// Another replica may have come first, with another master key.
+		if err := errors.Join(err, s.checkMasterKeys(ctx)); err != nil {
+			return err
+		}
+	}
+	host := address.IP.String()
+	if address.IP.IsUnspecified() {
+		host = "127.0.0.1"
+	}
+	names := slices.Concat(s.config.HTTPS.Names, []string{"localhost", "127.0.0.1", "::1", host})
+	if machine, err := os.Hostname(); err == nil && !address.IP.IsLoopback() && len(s.config.HTTPS.Names) == 0 {
+		names = append(names, machine)
+	}
+	for _, name := range names {
+		if name, err := pki.ParseHost(name); err == nil && !slices.Contains(s.identity.names, name) {
+			s.identity.names = append(s.identity.names, name)
+		}
+	}
+	if err := s.identity.refresh(ctx); err != nil {
+		return err
+	}
+	if leaf := s.identity.present.Load().Leaf; leaf.VerifyHostname(host) != nil && len(leaf.DNSNames) > 0 && !strings.HasPrefix(leaf.DNSNames[0], "*") {
+		host = leaf.DNSNames[0]
+	}
+	s.URL = "https://" + net.JoinHostPort(host, strconv.Itoa(address.Port))
+	return storage.write(URLFile, []byte(s.URL+"\n"), 0o644)
+}
+
+// serve speaks HTTP/1.1 only. With one request to a connection, the limits on connections bound everything.
+func (s *Server) serve(listener net.Listener, handler http.Handler) {
+	var protocols http.Protocols
+	protocols.SetHTTP1(true)
+	s.http = &http.Server{
+		Handler: handler, Protocols: &protocols,
+		// A client's certificate is judged by package access, which knows each one that was issued.
+		TLSConfig:         &tls.Config{GetCertificate: s.identity.forHandshake, ClientAuth: tls.RequestClientCert, MinVersion: tls.VersionTLS12},
+		ReadHeaderTimeout: headerTimeout, ReadTimeout: readTimeout, WriteTimeout: writeTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: largestHeader,
+		// What net/http logs is failed handshakes, which anyone can cause.
+		ErrorLog: slog.NewLogLogger(s.config.Log.Handler(), slog.LevelDebug),
+	}
+	go func() { s.failed <- s.http.ServeTLS(listener, "", "") }()
+}
+
+func (s *Server) ready(ctx context.Context) error {
+	if s.lacksKey.Load() {
+		return problem.New(problem.Unavailable, "this replica lacks a master key that the database needs; see its log")
+	}
+	return s.store.Check(ctx)
+}
+
+// Failed delivers the error that ends the listener.
+func (s *Server) Failed() <-chan error { return s.failed }
+
+// Stop lets the requests in progress finish, and then closes the database.
+func (s *Server) Stop() error {
+	ctx, cancel := context.WithTimeout(context.Background(), shutdownTimeout)
+	defer cancel()
+	if s.http.Shutdown(ctx) != nil {
+		s.http.Close()
+	}
+	s.stopJobs()
+	s.jobs.Wait()
+	return s.close()
+}

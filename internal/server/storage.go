@@ -1,0 +1,161 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/google/renameio/v2"
+
+	"caserver/internal/access"
+	"caserver/internal/localpg"
+	"caserver/internal/policy"
+	"caserver/internal/problem"
+	"caserver/internal/signer"
+	"caserver/internal/store"
+)
+
+// The files in the data directory.
+const (
+	AdminTokenFile = "admin.token"
+	TrustFile      = "trust.pem"
+	URLFile        = "url"
+	MasterKeyFile  = "master.key"
+)
+
+// Storage says where the service's state is.
+type Storage struct {
+	DataDir string
+	// DatabaseURL is empty for the private Postgres under DataDir.
+	DatabaseURL string
+	// MasterKeyFile may be empty with the private Postgres, whose key is then kept in DataDir.
+	MasterKeyFile     string
+	NoPrivateDatabase bool
+}
+
+func (s Storage) path(name string) string { return filepath.Join(s.DataDir, name) }
+
+func (s Storage) has(name string) bool {
+	_, err := os.Stat(s.path(name))
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// write replaces a file atomically and durably.
+func (s Storage) write(name string, data []byte, mode fs.FileMode) error {
+	if err := renameio.WriteFile(s.path(name), data, mode, renameio.IgnoreUmask(), renameio.WithTempDir(s.DataDir), renameio.WithStaticPermissions(mode)); err != nil {
+		return fmt.Errorf("cannot write to the data directory; choose another with --data-dir: %w", err)
+	}
+	dir, err := os.Open(s.DataDir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(dir.Sync(), dir.Close())
+}
+
+func (s Storage) check() error {
+	switch {
+	case s.DatabaseURL == "" && s.NoPrivateDatabase:
+		return errors.New("no database is given, and a private one would be a fresh CA. Set --database-url or CASERVER_DATABASE_URL")
+	case s.DatabaseURL != "" && s.MasterKeyFile == "":
+		return errors.New("--database-url needs --master-key-file. For a new, empty database, make one with: openssl rand -base64 32")
+	}
+	return nil
+}
+
+// A backend is the open database, and the keys to what it holds.
+type backend struct {
+	store   *store.Store
+	signer  *signer.Signer
+	private *localpg.Server
+	// empty says that the database has never held a CA.
+	empty bool
+}
+
+// open connects to the database, and proves that the master key is its own. Only a service that is starting
+// may find it empty; a command may share the private Postgres of one that runs.
+func (s Storage) open(ctx context.Context, config store.Config, serving bool) (_ *backend, err error) {
+	if err := s.check(); err != nil {
+		return nil, err
+	}
+	b := &backend{}
+	defer func() {
+		if err != nil {
+			b.close()
+		}
+	}()
+	if config.URL = s.DatabaseURL; config.URL == "" && !serving {
+		if !s.has("postgres") {
+			return nil, fmt.Errorf("%s holds no database. Give the same --data-dir, or --database-url and --master-key-file, as the service has", s.DataDir)
+		}
+		config.URL, _ = localpg.RunningURL(s.DataDir)
+	}
+	if config.URL == "" {
+		if b.private, err = localpg.Start(ctx, s.DataDir); err != nil {
+			return nil, err
+		}
+		config.URL = b.private.URL()
+	}
+	if b.store, err = store.Open(ctx, config); err != nil {
+		return nil, err
+	}
+	_, err = b.store.Cluster(ctx, policy.SystemCluster)
+	if b.empty = problem.CodeOf(err) == problem.NotFound; err != nil && !b.empty {
+		return nil, err
+	}
+	switch {
+	case b.empty && !serving:
+		return nil, errors.New("the database holds no CA; check its URL")
+	case b.empty && s.has(URLFile):
+		return nil, fmt.Errorf("the database is empty, but %s belongs to a service that has run before, so this would be a fresh CA in its place. Check --database-url, or restore a backup. To start afresh, use another --data-dir", s.DataDir)
+	case b.empty && s.MasterKeyFile == "" && !s.has(MasterKeyFile):
+		if err := s.write(MasterKeyFile, signer.NewMasterKey(), 0o600); err != nil {
+			return nil, err
+		}
+	}
+	if b.signer, err = signer.Open(cmp.Or(s.MasterKeyFile, s.path(MasterKeyFile))); err != nil {
+		return nil, err
+	}
+	return b, b.checkMasterKeys(ctx)
+}
+
+func (b *backend) checkMasterKeys(ctx context.Context) error {
+	ids, err := b.store.MasterKeyIDs(ctx)
+	if err != nil {
+		return err
+	}
+	return b.signer.CheckMasterKeys(ids)
+}
+
+func (b *backend) close() error {
+	if b.store != nil {
+		b.store.Close()
+	}
+	if b.private != nil {
+		return b.private.Stop()
+	}
+	return nil
+}
+
+// RecoverAdmin makes a new admin token for whoever has the database and its master key. Where a service has run
+// in the data directory, the token also replaces the one kept there.
+func RecoverAdmin(ctx context.Context, s Storage) (token string, err error) {
+	b, err := s.open(ctx, store.Config{Now: time.Now, Log: slog.New(slog.DiscardHandler)}, false)
+	if err != nil {
+		return "", err
+	}
+	defer b.close()
+	err = b.store.ChangeService(ctx, store.Service, func(tx *store.Tx) error {
+		token, err = access.MintAdmin(ctx, tx, "recover-admin")
+		return err
+	})
+	if err == nil && s.has(URLFile) {
+		err = s.write(AdminTokenFile, []byte(token+"\n"), 0o600)
+	}
+	return token, err
+}
