@@ -1,0 +1,196 @@
+package rotation
+
+import (
+	"crypto/x509"
+	"flag"
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"caserver/internal/pki"
+	"caserver/internal/policy"
+	"caserver/internal/store"
+	"caserver/openapi"
+)
+
+// The seed is fixed so that a run is repeatable; -rapid.seed and -rapid.checks explore further.
+func init() {
+	flag.Set("rapid.seed", "1")
+	flag.Set("rapid.checks", "400")
+	flag.Set("rapid.steps", "300")
+	flag.Set("rapid.nofailfile", "true")
+}
+
+// files are a node's trust bundle and leaf, on its disk or in its running processes.
+type files struct {
+	trusts []*store.Generation
+	leaf   *store.Generation
+}
+
+// A peer is a node that downloads, restarts and reports in separate steps, any of which may come late or never.
+type peer struct {
+	name          string
+	alive         bool
+	issued        *store.Generation
+	disk, running files
+	// sent are reports on their way, and heard the last that arrived.
+	sent  []files
+	heard *files
+}
+
+type world struct {
+	ca    *store.CA
+	peers []*peer
+	now   time.Time
+	done  int
+}
+
+func (w *world) addGeneration(state openapi.GenerationState, key byte) *store.Generation {
+	number := len(w.ca.Generations) + 1
+	g := &store.Generation{ID: int64(number), Number: number, State: state, KeyHash: pki.KeyHash{key}, Chain: []*x509.Certificate{{Raw: []byte{byte(number)}}}}
+	w.ca.Generations = append(w.ca.Generations, g)
+	return g
+}
+
+func (w *world) active() *store.Generation {
+	g, _ := w.ca.Active()
+	return g
+}
+
+func (w *world) apply(r *store.Rotation, changed states) {
+	w.ca.Rotation = r
+	for number, state := range changed {
+		w.ca.Generation(number).State = state
+	}
+}
+
+func (w *world) download(p *peer) {
+	p.disk.trusts = w.ca.Trusted()
+	if p.issued == nil || p.issued.KeyHash != w.active().KeyHash {
+		p.issued = w.active()
+	}
+	p.disk.leaf = p.issued
+}
+
+func (w *world) join() {
+	p := &peer{name: fmt.Sprint("n", len(w.peers)), alive: true}
+	w.download(p)
+	p.running, w.peers = p.disk, append(w.peers, p)
+}
+
+// proceed is what the service does by itself.
+func (w *world) proceed() {
+	evidence := &store.Evidence{}
+	for _, p := range w.peers {
+		witness := &store.Witness{Name: p.name, Leaves: []store.Leaf{{Profile: "etcd-peer", Issued: p.issued.ID}}}
+		if p.heard != nil {
+			witness.ReportedAt, witness.Trusts = w.now, store.Map(p.heard.trusts, (*store.Generation).Fingerprint)
+			witness.Leaves[0].Reported, witness.Leaves[0].InUse = true, p.heard.leaf.ID
+		}
+		evidence.Nodes = append(evidence.Nodes, witness)
+	}
+	if w.ca.Rotation.Running() && (inquiry{ca: w.ca, evidence: evidence, now: w.now}).progress().blocked == 0 {
+		if w.apply(advance(*w.ca.Rotation, w.now)); !w.ca.Rotation.Running() {
+			w.done++
+		}
+	}
+}
+
+func (w *world) check(t *rapid.T) {
+	// A dead node counts too: it comes back with what it last ran, or with what is on its disk.
+	for _, holder := range w.peers {
+		for _, verifier := range w.peers {
+			for _, leaf := range []*store.Generation{holder.running.leaf, holder.disk.leaf} {
+				for _, trusts := range [][]*store.Generation{verifier.running.trusts, verifier.disk.trusts} {
+					if !slices.ContainsFunc(trusts, func(g *store.Generation) bool { return g.KeyHash == leaf.KeyHash }) {
+						t.Fatalf("in %+v, %s uses a leaf of generation %d, which %s does not trust", w.ca.Rotation, holder.name, leaf.Number, verifier.name)
+					}
+				}
+			}
+		}
+	}
+}
+
+func (w *world) actions() map[string]func(*rapid.T) {
+	onPeer := func(act func(*peer)) func(*rapid.T) {
+		return func(t *rapid.T) {
+			if p := w.peers[rapid.IntRange(0, len(w.peers)-1).Draw(t, "peer")]; p.alive {
+				act(p)
+			}
+		}
+	}
+	inPhase := func(phase openapi.Phase, step func(store.Rotation, time.Time) (*store.Rotation, states)) func(*rapid.T) {
+		return func(t *rapid.T) {
+			if r := w.ca.Rotation; r != nil && r.Phase == phase && rapid.IntRange(0, 3).Draw(t, "dare") == 3 {
+				w.apply(step(*r, w.now))
+			}
+		}
+	}
+	deliver := func(p *peer) {
+		if len(p.sent) > 0 {
+			p.heard, p.sent = &p.sent[0], p.sent[1:]
+		}
+	}
+	return map[string]func(*rapid.T){
+		"":         w.check,
+		"download": onPeer(w.download),
+		"restart":  onPeer(func(p *peer) { p.running = p.disk }),
+		"report":   onPeer(func(p *peer) { p.sent = append(p.sent, p.running) }),
+		"deliver":  onPeer(deliver),
+		"catch up": onPeer(w.catchUp),
+		"die":      onPeer(func(p *peer) { p.alive = false }),
+		"revive": func(*rapid.T) {
+			for _, p := range w.peers {
+				p.alive = true
+			}
+		},
+		"join": func(*rapid.T) {
+			if len(w.peers) < 3 {
+				w.join()
+			}
+		},
+		"start": func(t *rapid.T) {
+			if from := w.active(); !w.ca.Rotation.Running() {
+				key := rapid.SampledFrom([]byte{byte(len(w.ca.Generations) + 1), from.KeyHash[0]}).Draw(t, "key")
+				w.ca.Rotation = &store.Rotation{Phase: openapi.PhaseStaged, From: from.Number, To: w.addGeneration(openapi.GenerationStateStaged, key).Number}
+			}
+		},
+		"proceed":   func(*rapid.T) { w.proceed() },
+		"abort":     inPhase(openapi.PhaseStaged, abort),
+		"roll back": inPhase(openapi.PhaseActive, rollBack),
+	}
+}
+
+func (w *world) catchUp(p *peer) {
+	w.download(p)
+	p.running, p.sent, p.heard = p.disk, nil, new(p.disk)
+}
+
+// The model has no cross-certificates, so the steps alone must keep every leaf trusted.
+func TestNoLeafIsEverInUseThatAPeerDoesNotTrust(t *testing.T) {
+	finished := 0
+	rapid.Check(t, func(t *rapid.T) {
+		w := &world{ca: &store.CA{Name: policy.EtcdCA}, now: time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)}
+		w.addGeneration(openapi.GenerationStateActive, 1)
+		w.join()
+		t.Repeat(w.actions())
+		finished += w.done
+
+		for range 3 {
+			for _, p := range w.peers {
+				w.catchUp(p)
+			}
+			w.proceed()
+			w.check(t)
+		}
+		if w.ca.Rotation.Running() || len(w.ca.Trusted()) != 1 {
+			t.Fatalf("every node has caught up, and the rotation is still in %+v", w.ca.Rotation)
+		}
+	})
+	if finished < 100 {
+		t.Errorf("only %d rotations finished amid the disorder, which proves little", finished)
+	}
+}
