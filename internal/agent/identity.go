@@ -111,7 +111,8 @@ func (a *Agent) fetchAssignment(ctx context.Context) (changed bool, err error) {
 	reason := "it has no identity in " + a.home()
 	if a.link.identity != nil {
 		changed, err = a.poll(ctx)
-		if client.Code(err) != string(problem.Unauthenticated) {
+		// The service throttles only credentials that it refuses.
+		if code := problem.Code(client.Code(err)); code != problem.Unauthenticated && code != problem.RateLimited {
 			return changed, err
 		}
 		reason = fmt.Sprintf("the service no longer accepts its identity (%v)", err)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"crypto/x509"
 	"net"
+	"os"
 	"path/filepath"
 	"reflect"
 	"slices"
@@ -168,6 +169,11 @@ func (k *kubeconfig) loadTrust() []*x509.Certificate {
 func (k *kubeconfig) saveTrust(certificates []*x509.Certificate) error {
 	k.wanted.CA = encodeCertificates(certificates)
 	return k.flush()
+}
+
+func (k *kubeconfig) remove() error {
+	k.wanted.Certificate, k.wanted.CertificateFile, k.written = nil, "", nil
+	return os.Remove(k.path)
 }
 
 func (k *kubeconfig) flush() error {

@@ -128,7 +128,7 @@ type renewal struct {
 func (p *pass) due(h *holding) *renewal {
 	because := func(reason string, newKey bool) *renewal { return &renewal{holding: h, reason: reason, newKey: newKey} }
 	if h.TokenOnly {
-		if p.tokenTried || p.options.Token == "" || h.current != nil && p.now.Before(h.current.leaf().NotAfter) && h.authority.issued(h.current.leaf()) {
+		if p.tokenTried || p.options.Token == "" || h.current != nil && p.now.Before(h.current.leaf().NotAfter) {
 			return nil
 		}
 		return because("a token allows it", true)
@@ -144,7 +144,7 @@ func (p *pass) due(h *holding) *renewal {
 		return because("its CA was replaced", true)
 	case p.nextKey(h.Name).isWaiting(h.current):
 		return because("a new key was asked for", true)
-	case last.CA != h.authority.fingerprint() && (ours || h.authority.renewing()):
+	case ours && last.CA != h.authority.fingerprint():
 		return because("its CA was renewed", false)
 	case !h.selfRenewing && (ours && last.Terms != h.terms() || !ours && !h.matchesProfile()):
 		return because("its names or its profile changed", false)
@@ -158,6 +158,9 @@ func (p *pass) due(h *holding) *renewal {
 func (p *pass) renewLeaves(ctx context.Context) error {
 	var renewals []*renewal
 	for _, h := range p.holdings {
+		if err := p.dropIfDead(h); err != nil {
+			return err
+		}
 		if h.current != nil && !p.heldBack("writing "+h.Name) {
 			p.attempted("writing "+h.Name, h.install(h.current))
 		}
@@ -195,6 +198,16 @@ func (p *pass) renewLeaves(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// dropIfDead removes super-admin.conf once its CA is retired, since it cannot be renewed and only misleads.
+func (p *pass) dropIfDead(h *holding) error {
+	if !h.TokenOnly || h.kubeconfig == nil || h.current == nil || h.authority.issued(h.current.leaf()) {
+		return nil
+	}
+	p.log.Info("removed: its CA is retired, and a new one needs a token", "profile", h.Name)
+	h.current = nil
+	return h.kubeconfig.remove()
 }
 
 func each[T any](items []T, do func(T)) {

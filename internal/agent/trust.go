@@ -45,11 +45,6 @@ func (a *authority) fingerprint() string { return pki.Fingerprint(a.bundle[0].Ra
 
 func (a *authority) issued(leaf *x509.Certificate) bool { return signerAmong(a.bundle, leaf) != nil }
 
-// renewing reports whether two generations share a key, so that a leaf does not show which one issued it.
-func (a *authority) renewing() bool {
-	return kubeadm.Overlap(a.bundle[:1], a.bundle[1:])
-}
-
 func signerAmong(cas []*x509.Certificate, leaf *x509.Certificate) *x509.Certificate {
 	if i := slices.IndexFunc(cas, func(ca *x509.Certificate) bool { return pki.SignedBy(leaf, ca) }); i >= 0 {
 		return cas[i]
