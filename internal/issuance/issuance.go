@@ -64,7 +64,13 @@ func (s *Service) Sign(ctx context.Context, caller *access.Caller, r Request) (*
 	if csrErr != nil {
 		return nil, csrErr
 	}
-	d, err := s.decide(ctx, view{cluster: c, nodes: s.Store, reader: &s.Store.Reader}, caller, r, csr)
+	current := view{cluster: c, nodes: s.Store, reader: &s.Store.Reader}
+	d, err := s.decide(ctx, current, caller, r, csr)
+	if r.Kubernetes != nil && problem.IsRefusal(err) {
+		// Another copy of kube-signer may have had this very request signed between two reads, which makes the
+		// node look taken. A refusal fails the request for good, and a second look finds the claim.
+		d, err = s.decide(ctx, current, caller, r, csr)
+	}
 	switch {
 	case err != nil:
 		return nil, err
