@@ -10,13 +10,13 @@ import (
 	"github.com/go-chi/chi/v5"
 
 	"caserver/internal/access"
+	"caserver/internal/edge"
 	"caserver/internal/inventory"
 	"caserver/internal/issuance"
 	"caserver/internal/problem"
 	"caserver/internal/registry"
 	"caserver/internal/revocation"
 	"caserver/internal/rotation"
-	"caserver/internal/store"
 )
 
 //go:generate go tool -modfile=../../tools/go.mod oapi-codegen -config codegen.yaml ../../openapi/openapi.yaml
@@ -30,6 +30,7 @@ type API struct {
 	Rotation   *rotation.Service
 	Inventory  *inventory.Inventory
 	Metrics    *Metrics
+	Failures   edge.Failures
 	Log        *slog.Logger
 
 	// Ready fails while signing cannot work.
@@ -37,8 +38,6 @@ type API struct {
 	// Trust returns the CAs that verify the service's HTTPS certificate, the one that signed it first, and then
 	// those that did once. Both are empty where the system's CAs verify it.
 	Trust func(context.Context) (present, past []*x509.Certificate, err error)
-	// RecordRefusal writes to the audit trail.
-	RecordRefusal func(ctx context.Context, by store.Actor, cluster, target, detail string) error
 
 	operations map[route]operation
 }

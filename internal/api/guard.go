@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net"
 	"net/http"
 	"net/url"
 	"runtime/debug"
@@ -19,13 +18,11 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"caserver/internal/access"
+	"caserver/internal/edge"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
 	"caserver/openapi"
 )
-
-// requestTimeout is far above what any request needs, and frees what one that hangs holds.
-const requestTimeout = 60 * time.Second
 
 type route struct{ method, pattern string }
 
@@ -107,7 +104,7 @@ func (a *API) observe(next http.Handler) http.Handler {
 // guard lets a request reach its handler only with a credential that the operation's rule allows.
 func (a *API) guard(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		ctx, cancel := context.WithTimeout(r.Context(), requestTimeout)
+		ctx, cancel := context.WithTimeout(r.Context(), edge.RequestTimeout)
 		defer cancel()
 		r = r.WithContext(ctx)
 		if err := a.admit(w.(*exchange), r); err != nil {
@@ -153,10 +150,9 @@ func (a *API) admit(e *exchange, r *http.Request) error {
 	return authorize()
 }
 
-// Presented reads a request's credentials. The source is the connection's peer, since a header could be forged.
+// Presented reads a request's credentials.
 func Presented(r *http.Request) access.Presented {
-	var p access.Presented
-	p.Source, _, _ = net.SplitHostPort(r.RemoteAddr)
+	p := access.Presented{Source: edge.Source(r)}
 	if p.Token = r.Header.Get("Authorization"); len(p.Token) > 7 && strings.EqualFold(p.Token[:7], "Bearer ") {
 		p.Token = strings.TrimSpace(p.Token[7:])
 	}

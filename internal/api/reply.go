@@ -1,18 +1,16 @@
 package api
 
 import (
-	"cmp"
-	"context"
 	"crypto/sha256"
 	"encoding/base64"
 	"encoding/json"
 	"log/slog"
 	"net/http"
-	"regexp"
 	"strconv"
 	"strings"
 	"time"
 
+	"caserver/internal/edge"
 	"caserver/internal/problem"
 	"caserver/openapi"
 )
@@ -22,52 +20,11 @@ const (
 	pemType  = "application/x-pem-file"
 )
 
-// statuses holds every code's status but 422, which is that of a request that policy refuses.
-var statuses = map[problem.Code]int{
-	problem.BadRequest:           http.StatusBadRequest,
-	problem.CSRInvalid:           http.StatusBadRequest,
-	problem.PrivateKeySent:       http.StatusBadRequest,
-	problem.CertificateSent:      http.StatusBadRequest,
-	problem.Unauthenticated:      http.StatusUnauthorized,
-	problem.Forbidden:            http.StatusForbidden,
-	problem.NodeCutOff:           http.StatusForbidden,
-	problem.RenewalBlocked:       http.StatusForbidden,
-	problem.RequesterRefused:     http.StatusForbidden,
-	problem.TokenSpent:           http.StatusForbidden,
-	problem.RequestDenied:        http.StatusForbidden,
-	problem.SelfApproval:         http.StatusForbidden,
-	problem.NotFound:             http.StatusNotFound,
-	problem.MethodNotAllowed:     http.StatusMethodNotAllowed,
-	problem.Conflict:             http.StatusConflict,
-	problem.NameTaken:            http.StatusConflict,
-	problem.KeyInUse:             http.StatusConflict,
-	problem.CAUnusable:           http.StatusConflict,
-	problem.ApprovalPending:      http.StatusConflict,
-	problem.RotationBlocked:      http.StatusConflict,
-	problem.NeedsAcknowledgement: http.StatusConflict,
-	problem.TooLarge:             http.StatusRequestEntityTooLarge,
-	problem.RateLimited:          http.StatusTooManyRequests,
-	problem.QueueFull:            http.StatusTooManyRequests,
-	problem.Internal:             http.StatusInternalServerError,
-	problem.Overloaded:           http.StatusServiceUnavailable,
-	problem.Unavailable:          http.StatusServiceUnavailable,
-}
-
-// StatusOf returns the HTTP status of a code.
-func StatusOf(code problem.Code) int { return cmp.Or(statuses[code], http.StatusUnprocessableEntity) }
-
 // fail answers with a problem document, once a refusal of a known caller is in the audit trail.
 func (a *API) fail(w http.ResponseWriter, r *http.Request, err error) {
 	e := w.(*exchange)
 	e.code = problem.CodeOf(err)
-	status, detail := StatusOf(e.code), err.Error()
-	switch {
-	case e.code == problem.Internal:
-		a.Log.Error("a request failed", "error", err)
-		detail = "the service failed, and has logged why. Nothing that it did not acknowledge can be relied on; try again."
-	case e.caller != nil && problem.IsRefusal(err) && e.code != problem.ApprovalPending:
-		a.recordRefusal(e, r, detail)
-	}
+	status, detail := a.Failures.Explain(r, e.caller, e.cluster, err)
 	switch status {
 	case http.StatusUnauthorized:
 		w.Header().Set("WWW-Authenticate", "Bearer")
@@ -76,21 +33,6 @@ func (a *API) fail(w http.ResponseWriter, r *http.Request, err error) {
 	}
 	send(w, status, "application/problem+json", marshal(openapi.Problem{Title: http.StatusText(status), Status: status, Code: string(e.code), Detail: detail}))
 }
-
-// recordRefusal files the event under the caller's own cluster if it has one, so that no caller writes in another's trail.
-func (a *API) recordRefusal(e *exchange, r *http.Request, detail string) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), 5*time.Second)
-	defer cancel()
-	err := a.RecordRefusal(ctx, e.caller.Actor, cmp.Or(e.caller.Cluster, e.cluster), redact(r.Method+" "+r.URL.Path), redact(string(e.code)+": "+detail))
-	if err != nil {
-		a.Log.Error("a refusal is missing from the audit trail", "actor", e.caller.Name, "code", e.code, "error", err)
-	}
-}
-
-// redact hides the secret of a token that was sent where a name belongs.
-func redact(text string) string { return tokenSecret.ReplaceAllString(text, "${1}…") }
-
-var tokenSecret = regexp.MustCompile(`(?i)(cas_[a-z2-7]{12}_)[a-z2-7]+`)
 
 // account counts a finished request, and logs it. Reads, certificates and reports come in floods and leave
 // their own records, so they are logged only for debugging.
@@ -112,8 +54,8 @@ func (a *API) account(e *exchange, r *http.Request, pattern string, took time.Du
 	if e.caller != nil {
 		actor = e.caller.Name
 	}
-	a.Log.Log(r.Context(), level, "request", "method", method, "route", pattern, "cluster", redact(e.cluster), "status", e.status, "code", e.code,
-		"actor", actor, "source", Presented(r).Source, "ms", float64(took.Microseconds())/1000)
+	a.Log.Log(r.Context(), level, "request", "method", method, "route", pattern, "cluster", edge.Redact(e.cluster), "status", e.status, "code", e.code,
+		"actor", actor, "source", edge.Source(r), "ms", float64(took.Microseconds())/1000)
 }
 
 func marshal(value any) []byte {

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"caserver/client"
-	"caserver/internal/kubeadm"
+	"caserver/internal/pki"
 	"caserver/openapi"
 )
 
@@ -89,7 +89,7 @@ func (c *expiryCmd) findCAs(ctx context.Context, api *client.Client) (due []dueI
 		}
 		for _, ca := range cas.Items {
 			for _, g := range ca.Generations {
-				if g.State == openapi.GenerationStateActive && !g.NotAfter.IsZero() && time.Until(g.NotAfter) < cmp.Or(within, kubeadm.Notice(g.NotBefore, g.NotAfter)) {
+				if g.State == openapi.GenerationStateActive && !g.NotAfter.IsZero() && time.Until(g.NotAfter) < cmp.Or(within, pki.Notice(g.NotBefore, g.NotAfter)) {
 					due = append(due, dueItem{Cluster: cluster.Name, CA: ca.Name, NotAfter: g.NotAfter})
 				}
 			}

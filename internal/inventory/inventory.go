@@ -2,6 +2,7 @@
 package inventory
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"strings"
@@ -23,12 +24,20 @@ type Inventory struct {
 func fold(text string) string { return strings.ToLower(strings.TrimSpace(text)) }
 
 // Certificates searches everything that was issued.
-func (i *Inventory) Certificates(ctx context.Context, caller *access.Caller, params openapi.ListCertificatesParams) (list *openapi.CertificateList, err error) {
+func (i *Inventory) Certificates(ctx context.Context, caller *access.Caller, params openapi.ListCertificatesParams) (*openapi.CertificateList, error) {
+	return i.Search(ctx, caller, "", params)
+}
+
+// Search is Certificates, narrowed to those that have the text as their holder or among their names.
+func (i *Inventory) Search(ctx context.Context, caller *access.Caller, text string, params openapi.ListCertificatesParams) (list *openapi.CertificateList, err error) {
 	f := store.CertificateFilter{CA: fold(params.CA), Profile: fold(params.Profile), Name: fold(params.Name)}
 	if host, err := pki.ParseHost(params.Name); err == nil {
 		f.Name = host
 	}
 	if f.Holder, err = policy.ParseHolder(params.Holder); err != nil {
+		return nil, err
+	}
+	if f.Mention, err = policy.ParseHolder(text); err != nil {
 		return nil, err
 	}
 	if f.State, err = policy.ParseChoice("state", params.State, "", openapi.CertificateStateCurrent, openapi.CertificateStateSuperseded,
@@ -90,6 +99,18 @@ func (i *Inventory) Expiry(ctx context.Context, caller *access.Caller, params op
 		return nil, err
 	}
 	items, cursor, err := i.Store.Expiring(ctx, clusterID, within, store.Page{Limit: params.Limit, Cursor: params.Cursor})
+	return &openapi.ExpiryList{Items: items, NextCursor: cursor}, err
+}
+
+// Ending lists the certificates in use that end between two times, soonest first. Either may be left out.
+func (i *Inventory) Ending(ctx context.Context, caller *access.Caller, cluster, from, until string, page store.Page) (*openapi.ExpiryList, error) {
+	start, badStart := parseMoment("from", from, i.Store.Now())
+	end, badEnd := parseMoment("until", until, i.Store.Now())
+	clusterID, err := caller.Narrow(ctx, &i.Store.Reader, cluster)
+	if err := cmp.Or(err, badStart, badEnd); err != nil {
+		return nil, err
+	}
+	items, cursor, err := i.Store.Ending(ctx, clusterID, start, end, page)
 	return &openapi.ExpiryList{Items: items, NextCursor: cursor}, err
 }
 

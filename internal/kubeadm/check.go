@@ -157,11 +157,6 @@ func (c *checker) checkCAs(t *Tree) {
 	}
 }
 
-// Notice is how long before its end a certificate counts as due: a quarter of its life, and a year at most.
-func Notice(notBefore, notAfter time.Time) time.Duration {
-	return min(notAfter.Sub(notBefore)/4, 365*24*time.Hour)
-}
-
 func (c *checker) checkDates(path, what string, certificate *x509.Certificate) {
 	end, left := certificate.NotAfter.UTC().Format(time.RFC3339), certificate.NotAfter.Sub(c.Now)
 	switch {
@@ -171,7 +166,7 @@ func (c *checker) checkDates(path, what string, certificate *x509.Certificate) {
 		c.add(fault(NotYetValid, path, "%s is not valid before %s; check the clocks", what, certificate.NotBefore.UTC().Format(time.RFC3339)))
 	case left < c.Within:
 		c.add(fault(Expiring, path, "%s expires on %s", what, end))
-	case left < Notice(certificate.NotBefore, certificate.NotAfter):
+	case left < pki.Notice(certificate.NotBefore, certificate.NotAfter):
 		c.add(warning(Expiring, path, "%s expires on %s", what, end))
 	}
 }

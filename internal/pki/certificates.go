@@ -63,6 +63,11 @@ func RenewAfter(notBefore, notAfter time.Time) time.Time {
 	return notBefore.Add(notAfter.Sub(notBefore) / 3 * 2).Truncate(time.Second)
 }
 
+// Notice is how long before its end a certificate counts as due: a quarter of its life, and a year at most.
+func Notice(notBefore, notAfter time.Time) time.Duration {
+	return min(notAfter.Sub(notBefore)/4, 365*24*time.Hour)
+}
+
 // IsRoot reports whether a certificate is self-signed.
 func IsRoot(certificate *x509.Certificate) bool { return SignedBy(certificate, certificate) }
 

@@ -94,11 +94,16 @@ func (r *Registry) Node(ctx context.Context, cluster, name string) (*openapi.Nod
 
 // Nodes lists a cluster's nodes.
 func (r *Registry) Nodes(ctx context.Context, cluster string, params openapi.ListNodesParams) (*openapi.NodeList, error) {
+	return r.FindNodes(ctx, cluster, store.NodeFilter{}, params)
+}
+
+// FindNodes lists those of a cluster's nodes that match.
+func (r *Registry) FindNodes(ctx context.Context, cluster string, f store.NodeFilter, params openapi.ListNodesParams) (*openapi.NodeList, error) {
 	c, err := r.Store.Cluster(ctx, cluster)
 	if err != nil {
 		return nil, err
 	}
-	nodes, cursor, err := r.Store.ReportedNodes(ctx, c, store.Page{Limit: params.Limit, Cursor: params.Cursor})
+	nodes, cursor, err := r.Store.FindNodes(ctx, c, f, store.Page{Limit: params.Limit, Cursor: params.Cursor})
 	return &openapi.NodeList{Items: store.Map(nodes, describeNode), NextCursor: cursor}, err
 }
 

@@ -185,7 +185,11 @@ func (s *Service) describe(ctx context.Context, c *store.Cluster, ca *store.CA) 
 	if err != nil {
 		return openapi.CA{}, err
 	}
-	return openapi.CA{Name: ca.Name, Generations: store.Map(ca.Generations, func(g *store.Generation) openapi.Generation {
+	return q.describe(), nil
+}
+
+func (q inquiry) describe() openapi.CA {
+	return openapi.CA{Name: q.ca.Name, Generations: store.Map(q.ca.Generations, func(g *store.Generation) openapi.Generation {
 		described := openapi.Generation{
 			Number: g.Number, State: g.State, TrustState: q.trustState(g), KeyType: pki.KeyType(g.PublicKey),
 			Fingerprint: g.Fingerprint(), Compromised: g.Compromised, CreatedAt: g.CreatedAt,
@@ -199,5 +203,5 @@ func (s *Service) describe(ctx context.Context, c *store.Cluster, ca *store.CA) 
 			described.CSR = string(pki.Encode("CERTIFICATE REQUEST", g.CSR))
 		}
 		return described
-	})}, nil
+	})}
 }

@@ -42,24 +42,43 @@ func (s *Service) Status(ctx context.Context, cluster, name string) (*openapi.Ro
 	if err != nil {
 		return nil, err
 	}
-	r := ca.Rotation
-	if r == nil {
+	if ca.Rotation == nil {
 		return nil, problem.New(problem.NotFound, "CA %q was never rotated. Start with: caserver ca rotate %s --cluster %s", name, name, cluster)
 	}
 	q, err := s.inquire(ctx, &s.Store.Reader, c, ca)
 	if err != nil {
 		return nil, err
 	}
-	p := q.progress()
+	return q.status(), nil
+}
+
+// Inspect is CA and Status on the same evidence. The rotation is nil if there never was one.
+func (s *Service) Inspect(ctx context.Context, cluster, name string) (described openapi.CA, status *openapi.Rotation, err error) {
+	c, ca, err := s.find(ctx, cluster, name)
+	if err != nil {
+		return described, nil, err
+	}
+	q, err := s.inquire(ctx, &s.Store.Reader, c, ca)
+	if err != nil {
+		return described, nil, err
+	}
+	if ca.Rotation != nil {
+		status = q.status()
+	}
+	return q.describe(), status, nil
+}
+
+func (q inquiry) status() *openapi.Rotation {
+	r, p := q.ca.Rotation, q.progress()
 	status := &openapi.Rotation{
-		CA: name, Mode: r.Mode, Phase: r.Phase, From: r.From, To: r.To, Manual: q.manual(), Compromised: r.Compromised, RolledBack: r.RolledBack,
+		CA: q.ca.Name, Mode: r.Mode, Phase: r.Phase, From: r.From, To: r.To, Manual: q.manual(), Compromised: r.Compromised, RolledBack: r.RolledBack,
 		Nodes: p.nodes, NodesDone: p.done, Blocked: p.blocked, Blockers: p.blockers, Next: next(q, p), Warnings: r.Warnings,
 		StartedAt: r.StartedAt, PhaseSince: r.PhaseSince,
 	}
 	if r.Phase == openapi.PhasePending {
-		status.CSR = string(pki.Encode("CERTIFICATE REQUEST", ca.Generation(r.To).CSR))
+		status.CSR = string(pki.Encode("CERTIFICATE REQUEST", q.ca.Generation(r.To).CSR))
 	}
-	return status, nil
+	return status
 }
 
 func next(q inquiry, p progress) string {

@@ -19,6 +19,7 @@ import (
 
 	"caserver/internal/access"
 	"caserver/internal/api"
+	"caserver/internal/edge"
 	"caserver/internal/inventory"
 	"caserver/internal/issuance"
 	"caserver/internal/pki"
@@ -115,7 +116,7 @@ func (s *Server) wire(metrics *api.Metrics) (http.Handler, error) {
 		Rotation:   &rotation.Service{Store: s.store, Signer: s.signer},
 		Inventory:  &inventory.Inventory{Store: s.store},
 		Metrics:    metrics, Log: s.config.Log,
-		Ready: s.ready, Trust: s.identity.trust, RecordRefusal: s.store.RecordRefusal,
+		Ready: s.ready, Trust: s.identity.trust, Failures: edge.Failures{Log: s.config.Log, RecordRefusal: s.store.RecordRefusal},
 	}
 	return s.api.Router()
 }

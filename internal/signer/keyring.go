@@ -23,6 +23,16 @@ type masterKey struct {
 	// id names the key in the database, and tells nothing about it.
 	id   string
 	aead cipher.AEAD
+	// sessions seals the console's cookies.
+	sessions cipher.AEAD
+}
+
+func newAEAD(secret []byte) (cipher.AEAD, error) {
+	block, err := aes.NewCipher(secret)
+	if err != nil {
+		return nil, err
+	}
+	return cipher.NewGCMWithRandomNonce(block)
 }
 
 // NewMasterKey returns the text of a new master key file.
@@ -49,16 +59,16 @@ func readKeyring(path string) ([]masterKey, error) {
 		if err != nil || len(secret) != masterKeySize {
 			return nil, fmt.Errorf("line %d of the master key file %s is not 32 bytes in base64, as openssl rand -base64 32 writes them", i+1, path)
 		}
-		block, err := aes.NewCipher(secret)
+		aead, err := newAEAD(secret)
 		if err != nil {
 			return nil, err
 		}
-		aead, err := cipher.NewGCMWithRandomNonce(block)
+		sessions, err := sessionAEAD(secret)
 		if err != nil {
 			return nil, err
 		}
 		id := sha256.Sum256(append([]byte("caserver master key id\x00"), secret...))
-		ring = append(ring, masterKey{id: hex.EncodeToString(id[:8]), aead: aead})
+		ring = append(ring, masterKey{id: hex.EncodeToString(id[:8]), aead: aead, sessions: sessions})
 	}
 	if len(ring) == 0 {
 		return nil, fmt.Errorf("the master key file %s is empty; restore it from its backup", path)

@@ -16,8 +16,10 @@ import (
 type CertificateFilter struct {
 	ClusterID                 int64
 	CA, Profile, Holder, Name string
-	State                     openapi.CertificateState
-	ExpiresWithin             time.Duration
+	// Mention is a holder or a name.
+	Mention       string
+	State         openapi.CertificateState
+	ExpiresWithin time.Duration
 }
 
 // Certificates searches everything that was issued. Each state has the order that an index can give at any depth.
@@ -33,7 +35,9 @@ func (r *Reader) Certificates(ctx context.Context, f CertificateFilter, page Pag
 	filter(q, "c.ca = @ca", "ca", f.CA)
 	filter(q, "c.profile = @profile", "profile", f.Profile)
 	filter(q, "c.holder = @holder", "holder", f.Holder)
-	filter(q, `(c.holder = @name AND c.holder = ANY(c.names) OR c.names <> ARRAY[c.holder] AND array_remove(c.names, c.holder) @> ARRAY[@name::text])`, "name", f.Name)
+	const otherNames = "c.names <> ARRAY[c.holder] AND array_remove(c.names, c.holder) @> "
+	filter(q, "(c.holder = @name AND c.holder = ANY(c.names) OR "+otherNames+"ARRAY[@name::text])", "name", f.Name)
+	filter(q, "(c.holder = @mention OR "+otherNames+"ARRAY[lower(@mention::text)])", "mention", f.Mention)
 
 	from, table, by, direction := "certificates c", "c", "issued_at", "DESC"
 	at := func(c *Certificate) time.Time { return c.IssuedAt }
@@ -101,6 +105,41 @@ func (r *Reader) Expiring(ctx context.Context, clusterID int64, within time.Dura
 	} else {
 		filter(q, "not_after <= @end", "end", now.Add(within))
 	}
+	return r.pageOfExpiries(ctx, q)
+}
+
+// Ending lists the certificates in use that end from one time until before another, soonest first. Either may be zero.
+func (r *Reader) Ending(ctx context.Context, clusterID int64, from, until time.Time, page Page) ([]openapi.Expiry, string, error) {
+	q, err := newSearch(page)
+	if err != nil {
+		return nil, "", err
+	}
+	q.ending(clusterID, from, until)
+	return r.pageOfExpiries(ctx, q)
+}
+
+func (q *search) ending(clusterID int64, from, until time.Time) {
+	filter(q, "cluster_id = @cluster", "cluster", clusterID)
+	filter(q, "not_after >= @from", "from", from)
+	filter(q, "not_after < @until", "until", until)
+}
+
+// A Slot counts the certificates in use that end in one step of time. Due is a part of Count.
+type Slot struct {
+	Start      time.Time
+	Count, Due int
+}
+
+// Slots counts, in steps from a start, the certificates in use that have yet to end. It leaves out empty steps.
+func (r *Reader) Slots(ctx context.Context, clusterID int64, start, until time.Time, step time.Duration) ([]Slot, error) {
+	q, _ := newSearch(Page{})
+	q.ending(clusterID, r.store.Now(), until)
+	q.args["start"], q.args["step"], q.args["unwatched"] = start, step, policy.Unwatched
+	return all(ctx, r, pgx.RowToStructByPos[Slot],
+		"SELECT date_bin(@step, not_after, @start::timestamptz), count(*), count(*) FILTER (WHERE due_at <= @from) FROM "+inUse(q.clause(), "")+"GROUP BY 1", q.arguments()...)
+}
+
+func (r *Reader) pageOfExpiries(ctx context.Context, q *search) ([]openapi.Expiry, string, error) {
 	q.resume("(not_after, serial) > (@time, @key)")
 	items, err := r.expiries(ctx, q, "ORDER BY not_after, serial")
 	items, cursor := cut(q, items, func(e openapi.Expiry) position {

@@ -49,13 +49,30 @@ func (r *Reader) ReportedNode(ctx context.Context, c *Cluster, name string) (Rep
 	return n, err
 }
 
+// A NodeFilter narrows a list of nodes. Zero fields match anything.
+type NodeFilter struct {
+	// Text is a part of a name or address, or a whole role, in lower case.
+	Text string
+	// Troubled keeps the nodes that are cut off, or whose agent is silent or reports a problem.
+	Troubled bool
+}
+
 // ReportedNodes lists nodes by name.
 func (r *Reader) ReportedNodes(ctx context.Context, c *Cluster, page Page) ([]ReportedNode, string, error) {
+	return r.FindNodes(ctx, c, NodeFilter{}, page)
+}
+
+// FindNodes lists the nodes that match, by name.
+func (r *Reader) FindNodes(ctx context.Context, c *Cluster, f NodeFilter, page Page) ([]ReportedNode, string, error) {
 	q, err := newSearch(page)
 	if err != nil {
 		return nil, "", err
 	}
 	filter(q, "n.cluster_id = @cluster", "cluster", c.ID)
+	filter(q, "(strpos(array_to_string(n.dns_names || n.ips, ' '), @text) > 0 OR @text = ANY(n.roles))", "text", f.Text)
+	if f.Troubled {
+		filter(q, "(n.cut_off OR r.agent <> '' AND (r.reported_at < @silent OR r.problems <> '{}'))", "silent", r.store.Now().Add(-SilentAfter))
+	}
 	q.resume(`n.name > convert_from(@key, 'UTF8') COLLATE "C"`)
 	nodes, err := all(ctx, r, scanReportedNode, selectReportedNodes+q.clause()+"ORDER BY n.name LIMIT @limit", q.arguments()...)
 	nodes, cursor := cut(q, nodes, func(n ReportedNode) position { return position{key: []byte(n.Name)} })
@@ -152,6 +169,20 @@ func (s *Store) Duties(ctx context.Context, cluster, node string) (*Duties, erro
 		err = NoNode(d.Cluster, node)
 	}
 	return d, err
+}
+
+// CountNodes counts nodes by cluster ID, for one cluster or with zero for all.
+func (r *Reader) CountNodes(ctx context.Context, clusterID int64) (map[int64]int, error) {
+	q, _ := newSearch(Page{})
+	filter(q, "cluster_id = @cluster", "cluster", clusterID)
+	counts := map[int64]int{}
+	_, err := all(ctx, r, func(row pgx.CollectableRow) (id int64, err error) {
+		var count int
+		err = row.Scan(&id, &count)
+		counts[id] = count
+		return id, err
+	}, "SELECT cluster_id, count(*) FROM nodes"+q.clause()+"GROUP BY 1", q.arguments()...)
+	return counts, err
 }
 
 // CountAgents counts the agents that stay running, in all clusters.
