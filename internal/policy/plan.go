@@ -8,6 +8,7 @@ import (
 	"crypto/x509/pkix"
 	"fmt"
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 
@@ -184,7 +185,8 @@ func (p *Plan) Template(serial pki.Serial) (template, issuer *x509.Certificate, 
 	}
 	add(pkix.AttributeTypeAndValue{Type: pki.OIDUnit, Value: p.subject.Unit})
 	add(pkix.AttributeTypeAndValue{Type: pki.OIDCommonName, Value: p.subject.CommonName})
-	if _, ok := p.key.(*rsa.PublicKey); ok {
+	// Only a server's key ever enciphers, and RFC 5280 4.2.1.12 does not list that use for clientAuth.
+	if _, ok := p.key.(*rsa.PublicKey); ok && slices.Contains(p.profile.Usages, openapi.UsageServer) {
 		template.KeyUsage |= x509.KeyUsageKeyEncipherment
 	}
 	for _, usage := range p.profile.Usages {
