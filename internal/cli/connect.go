@@ -14,6 +14,7 @@ import (
 	"caserver/client"
 	"caserver/internal/pki"
 	"caserver/internal/problem"
+	"caserver/internal/server"
 	"caserver/openapi"
 )
 
@@ -35,7 +36,7 @@ func (a *app) dataDir() string { return cmp.Or(a.DataDir, defaultDataDir()) }
 func (a *app) connect() (*client.Client, error) {
 	config := client.Config{URL: a.URL, Token: a.Token}
 	trust := a.Trust
-	localURL, err := a.readLocal("url")
+	localURL, err := a.readLocal(server.URLFile)
 	if config.URL == "" {
 		if err != nil {
 			return nil, fmt.Errorf("no service is named, and none was found on this machine (%w). Set CASERVER_URL, CASERVER_TOKEN and CASERVER_TRUST, or start one with: caserver serve", err)
@@ -45,11 +46,11 @@ func (a *app) connect() (*client.Client, error) {
 	if err == nil && strings.TrimRight(config.URL, "/") == strings.TrimRight(localURL, "/") {
 		if config.Token == "" && a.ClientCert == "" {
 			// Public commands need no token, and the others get the service's own refusal.
-			config.Token, _ = a.readLocal("admin.token")
+			config.Token, _ = a.readLocal(server.AdminTokenFile)
 		}
 		// A service with an operator's HTTPS certificate may have no trust.pem.
-		if _, err := a.readLocal("trust.pem"); trust == "" && err == nil {
-			trust = filepath.Join(a.dataDir(), "trust.pem")
+		if _, err := a.readLocal(server.TrustFile); trust == "" && err == nil {
+			trust = filepath.Join(a.dataDir(), server.TrustFile)
 		}
 	}
 	if trust != "" {

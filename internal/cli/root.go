@@ -23,6 +23,7 @@ type root struct {
 	App app `embed:"" group:"Connection and output:"`
 
 	Serve        serveCmd        `cmd:"" group:"Run:" help:"Run the service."`
+	Env          envCmd          `cmd:"" group:"Run:" help:"Print the variables that reach the service on this machine."`
 	RecoverAdmin recoverAdminCmd `cmd:"" group:"Run:" help:"Make a new admin token, given the database and its master key."`
 
 	Cluster clusterCmd `cmd:"" group:"Describe:" help:"Create, adopt and change clusters."`

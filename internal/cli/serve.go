@@ -58,8 +58,8 @@ func (c *serveCmd) Run(ctx context.Context, a *app) error {
 		return err
 	}
 	log.Info("serving", "url", s.URL, "version", version, "data_dir", storage.DataDir)
-	if storage.DatabaseURL == "" {
-		fmt.Fprintf(a.stdout, welcome, s.URL, shellQuote(storage.DataDir))
+	if program, err := os.Executable(); err == nil && storage.DatabaseURL == "" {
+		fmt.Fprintf(a.stdout, welcome, shellQuote(program), shellQuote(storage.DataDir))
 	}
 	select {
 	case <-ctx.Done():
@@ -72,17 +72,16 @@ func (c *serveCmd) Run(ctx context.Context, a *app) error {
 const welcome = `
 caserver is ready. In another terminal, get a first certificate:
 
-  dir=%[2]s
-  ca() { curl -sS --cacert "$dir/trust.pem" -H "Authorization: Bearer $(cat "$dir/admin.token")" "$@"; }
-  prod=%[1]s/v1/clusters/prod
+  eval "$(%s env --data-dir %s)"
+  ca() { curl -sS --cacert "$CASERVER_TRUST" -H "Authorization: Bearer $CASERVER_TOKEN" "$@"; }
+  prod=$CASERVER_URL/v1/clusters/prod
   ca -X PUT $prod -d '{"endpoint": "k8s.example.com:6443"}'
   ca -X PUT $prod/nodes/cp1 -d '{"roles": ["control-plane", "etcd"], "ips": ["192.0.2.10"]}'
-  openssl req -new -newkey rsa:2048 -nodes -keyout apiserver.key -subj / -out apiserver.csr
-  ca -f "$prod/sign/apiserver?node=cp1" -d @apiserver.csr -o apiserver.crt
+  openssl ecparam -name prime256v1 -genkey -noout -out apiserver.key
+  openssl req -new -key apiserver.key -subj / | ca -f "$prod/sign/apiserver?node=cp1" -d @- -o apiserver.crt
+  openssl x509 -in apiserver.crt -noout -text
 
 `
-
-func shellQuote(text string) string { return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'" }
 
 // tuneCollector trades a little memory for speed, since signing makes much garbage and keeps little.
 // The runtime's own variables take precedence.
