@@ -277,6 +277,13 @@ CREATE TABLE jobs (
     next_at timestamptz NOT NULL
 );
 
+-- The master keys that each running replica holds. A rotation waits until all hold the new one.
+CREATE TABLE replicas (
+    name           text PRIMARY KEY,
+    master_key_ids text[] NOT NULL,
+    seen_at        timestamptz NOT NULL
+);
+
 -- Every writing transaction starts here. Changes to one cluster take turns, so a certificate is committed either
 -- before a revocation, which then sees it, or after it, and is refused. Cluster 0 stands for the whole service.
 -- The locks end with the transaction, which is what a pooler in transaction mode needs.

@@ -25,6 +25,9 @@ type root struct {
 	Serve        serveCmd        `cmd:"" group:"Run:" help:"Run the service."`
 	Env          envCmd          `cmd:"" group:"Run:" help:"Print the variables that reach the service on this machine."`
 	RecoverAdmin recoverAdminCmd `cmd:"" group:"Run:" help:"Make a new admin token, given the database and its master key."`
+	Backup       backupCmd       `cmd:"" group:"Run:" help:"Write the whole database to one encrypted file, while the service runs."`
+	Restore      restoreCmd      `cmd:"" group:"Run:" help:"Fill an empty database from a backup."`
+	MasterKey    masterKeyCmd    `cmd:"" group:"Run:" help:"Rotate the key that seals the CA keys."`
 
 	Cluster clusterCmd `cmd:"" group:"Describe:" help:"Create, adopt and change clusters."`
 	Node    nodeCmd    `cmd:"" group:"Describe:" help:"Register nodes, and cut them off."`

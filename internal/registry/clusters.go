@@ -85,7 +85,7 @@ func (r *Registry) create(ctx context.Context, tx *store.Tx, c policy.Cluster, a
 	}
 	for i, name := range c.CANames() {
 		g := &store.Generation{Cluster: c.Name, CA: name, Number: 1, State: openapi.GenerationStateActive}
-		if err := r.Signer.Equip(g, authorities[i], tx.Now); err != nil {
+		if err := r.Signer.Equip(ctx, tx, g, authorities[i]); err != nil {
 			return nil, err
 		}
 		if err := tx.AddGeneration(ctx, g); err != nil {

@@ -76,7 +76,7 @@ func (s *Service) create(ctx context.Context, by store.Actor, c *store.Cluster, 
 		if authority.External {
 			g.State = openapi.GenerationStatePending
 		}
-		if err := s.Signer.Equip(g, authority, tx.Now); err != nil {
+		if err := s.Signer.Equip(ctx, tx, g, authority); err != nil {
 			return err
 		}
 		if err := checkKeyIsFree(c, g); err != nil {

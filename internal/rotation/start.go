@@ -50,7 +50,7 @@ func (s *Service) start(ctx context.Context, by store.Actor, cluster, name strin
 			return cmp.Or(err, problem.New(problem.Conflict, "CA %q was rotated meanwhile. Look at it, and start again if need be.", name))
 		}
 		g := &store.Generation{Cluster: cluster, CA: name, Number: len(ca.Generations) + 1, State: openapi.GenerationStateStaged}
-		if err := s.Signer.Equip(g, authority, tx.Now); err != nil {
+		if err := s.Signer.Equip(ctx, tx, g, authority); err != nil {
 			return err
 		}
 		r := &store.Rotation{

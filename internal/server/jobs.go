@@ -17,13 +17,7 @@ func (s *Server) startJobs() {
 	s.every(ctx, rotationPeriod, "advancing rotations", func(ctx context.Context) error { return s.api.Rotation.Proceed(ctx, rotationPeriod*9/10) })
 	s.every(ctx, time.Second, "renewing the HTTPS certificate", s.identity.refresh)
 	s.every(ctx, 5*time.Second, "refreshing bundles and revocation lists", s.warm)
-	s.every(ctx, 5*time.Second, "checking the master key", func(ctx context.Context) error {
-		err := s.checkMasterKeys(ctx)
-		if problem.CodeOf(err) != problem.Unavailable {
-			s.lacksKey.Store(err != nil)
-		}
-		return err
-	})
+	s.every(ctx, time.Second, "checking the master key", s.watchMasterKeys)
 	s.every(ctx, 10*time.Second, "counting agents", s.api.Registry.CountAgents)
 	s.every(ctx, 10*time.Minute, "pruning", func(ctx context.Context) error {
 		if mine, err := s.store.TakeTurn(ctx, "prune", time.Hour); !mine {

@@ -63,6 +63,7 @@ type Server struct {
 
 	// lacksKey says that this replica cannot open some key although its database is there.
 	lacksKey atomic.Bool
+	presence presence
 	stopJobs context.CancelFunc
 	jobs     sync.WaitGroup
 }
@@ -72,9 +73,8 @@ func Start(ctx context.Context, config Config) (_ *Server, err error) {
 	if err := errors.Join(config.Storage.check(), config.HTTPS.check()); err != nil {
 		return nil, err
 	}
-	// Others may pass through, as the private Postgres must when the service runs as root.
-	if err := os.MkdirAll(config.Storage.DataDir, 0o711); err != nil {
-		return nil, fmt.Errorf("cannot make the data directory; choose another with --data-dir: %w", err)
+	if err := config.Storage.makeDataDir(); err != nil {
+		return nil, err
 	}
 	listener, err := net.Listen("tcp", config.Listen)
 	if err != nil {
@@ -100,6 +100,7 @@ func Start(ctx context.Context, config Config) (_ *Server, err error) {
 	if err := s.establish(ctx, listener.Addr().(*net.TCPAddr)); err != nil {
 		return nil, err
 	}
+	s.join(ctx, listener.Addr())
 	s.serve(listener, handler)
 	s.startJobs()
 	return s, nil
@@ -188,5 +189,6 @@ func (s *Server) Stop() error {
 	}
 	s.stopJobs()
 	s.jobs.Wait()
+	s.leave()
 	return s.close()
 }

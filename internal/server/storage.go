@@ -41,9 +41,19 @@ type Storage struct {
 
 func (s Storage) path(name string) string { return filepath.Join(s.DataDir, name) }
 
+func (s Storage) keyFile() string { return cmp.Or(s.MasterKeyFile, s.path(MasterKeyFile)) }
+
 func (s Storage) has(name string) bool {
 	_, err := os.Stat(s.path(name))
 	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// makeDataDir lets others pass through, as the private Postgres must when the service runs as root.
+func (s Storage) makeDataDir() error {
+	if err := os.MkdirAll(s.DataDir, 0o711); err != nil {
+		return fmt.Errorf("cannot make the data directory; choose another with --data-dir: %w", err)
+	}
+	return nil
 }
 
 // write replaces a file atomically and durably.
@@ -80,26 +90,14 @@ type backend struct {
 // open connects to the database, and proves that the master key is its own. Only a service that is starting
 // may find it empty; a command may share the private Postgres of one that runs.
 func (s Storage) open(ctx context.Context, config store.Config, serving bool) (_ *backend, err error) {
-	if err := s.check(); err != nil {
-		return nil, err
-	}
 	b := &backend{}
 	defer func() {
 		if err != nil {
 			b.close()
 		}
 	}()
-	if config.URL = s.DatabaseURL; config.URL == "" && !serving {
-		if !s.has("postgres") {
-			return nil, fmt.Errorf("%s holds no database. Give the same --data-dir, or --database-url and --master-key-file, as the service has", s.DataDir)
-		}
-		config.URL, _ = localpg.RunningURL(s.DataDir)
-	}
-	if config.URL == "" {
-		if b.private, err = localpg.Start(ctx, s.DataDir); err != nil {
-			return nil, err
-		}
-		config.URL = b.private.URL()
+	if config.URL, err = b.locate(ctx, s, serving); err != nil {
+		return nil, err
 	}
 	if b.store, err = store.Open(ctx, config); err != nil {
 		return nil, err
@@ -110,7 +108,7 @@ func (s Storage) open(ctx context.Context, config store.Config, serving bool) (_
 	}
 	switch {
 	case b.empty && !serving:
-		return nil, errors.New("the database holds no CA; check its URL")
+		return nil, store.ErrNoCA
 	case b.empty && s.has(URLFile):
 		return nil, fmt.Errorf("the database is empty, but %s belongs to a service that has run before, so this would be a fresh CA in its place. Check --database-url, or restore a backup. To start afresh, use another --data-dir", s.DataDir)
 	case b.empty && s.MasterKeyFile == "" && !s.has(MasterKeyFile):
@@ -118,10 +116,34 @@ func (s Storage) open(ctx context.Context, config store.Config, serving bool) (_
 			return nil, err
 		}
 	}
-	if b.signer, err = signer.Open(cmp.Or(s.MasterKeyFile, s.path(MasterKeyFile))); err != nil {
+	if b.signer, err = signer.Open(s.keyFile()); err != nil {
 		return nil, err
 	}
 	return b, b.checkMasterKeys(ctx)
+}
+
+// locate returns the database's URL, and starts the private Postgres if need be. Only with create may that be new.
+func (b *backend) locate(ctx context.Context, s Storage, create bool) (url string, err error) {
+	if err := s.check(); err != nil || s.DatabaseURL != "" {
+		return s.DatabaseURL, err
+	}
+	if !create {
+		if !s.has("postgres") {
+			return "", fmt.Errorf("%s holds no database. Give the same --data-dir, or --database-url and --master-key-file, as the service has", s.DataDir)
+		}
+		if url, running := localpg.RunningURL(s.DataDir); running {
+			return url, nil
+		}
+	}
+	if b.private, err = localpg.Start(ctx, s.DataDir); err != nil {
+		return "", err
+	}
+	return b.private.URL(), nil
+}
+
+// openForCommand opens the database of a service that may be running.
+func (s Storage) openForCommand(ctx context.Context) (*backend, error) {
+	return s.open(ctx, store.Config{Now: time.Now, Log: slog.New(slog.DiscardHandler)}, false)
 }
 
 func (b *backend) checkMasterKeys(ctx context.Context) error {
@@ -145,7 +167,7 @@ func (b *backend) close() error {
 // RecoverAdmin makes a new admin token for whoever has the database and its master key. Where a service has run
 // in the data directory, the token also replaces the one kept there.
 func RecoverAdmin(ctx context.Context, s Storage) (token string, err error) {
-	b, err := s.open(ctx, store.Config{Now: time.Now, Log: slog.New(slog.DiscardHandler)}, false)
+	b, err := s.openForCommand(ctx)
 	if err != nil {
 		return "", err
 	}

@@ -2,6 +2,7 @@ package signer
 
 import (
 	"cmp"
+	"context"
 	"crypto/ed25519"
 	"crypto/rand"
 	"crypto/x509"
@@ -57,7 +58,7 @@ func ImportAuthority(pair openapi.KeyPair, now time.Time) (a Authority, err erro
 }
 
 // Equip gives a generation its sealed key, and its certificate or CSR. Its cluster, CA and number must be set.
-func (s *Signer) Equip(g *store.Generation, a Authority, now time.Time) (err error) {
+func (s *Signer) Equip(ctx context.Context, tx *store.Tx, g *store.Generation, a Authority) (err error) {
 	switch {
 	case g.CA == policy.ServiceAccount:
 	case a.External:
@@ -66,14 +67,18 @@ func (s *Signer) Equip(g *store.Generation, a Authority, now time.Time) (err err
 		g.Chain = a.Chain
 	default:
 		template := identity(g, a.Renews)
-		template.NotBefore, template.NotAfter = now.Add(-policy.Backdate), now.Add(cmp.Or(a.Lifetime, defaultLifetime))
+		template.NotBefore, template.NotAfter = tx.Now.Add(-policy.Backdate), tx.Now.Add(cmp.Or(a.Lifetime, defaultLifetime))
 		g.Chain = make([]*x509.Certificate, 1)
 		g.Chain[0], err = create(&template, &template, a.Key.Public(), a.Key)
 	}
 	if err != nil {
 		return err
 	}
-	return s.seal(g, a.Key)
+	master, err := s.sealingKey(ctx, tx)
+	if err != nil {
+		return err
+	}
+	return master.seal(g, a.Key)
 }
 
 // CrossSign lets those who trust only an old generation verify the leaves of its successor.

@@ -42,7 +42,7 @@ func NewMasterKey() []byte {
 	return []byte(base64.StdEncoding.EncodeToString(key) + "\n")
 }
 
-// readKeyring reads a master key file: one key a line, of which the first seals and any may open.
+// readKeyring reads a master key file: one key a line. A new database, or a rotation, takes the first.
 func readKeyring(path string) ([]masterKey, error) {
 	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {

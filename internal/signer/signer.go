@@ -7,7 +7,7 @@ import (
 	"crypto/rand"
 	"crypto/x509"
 	"fmt"
-	"slices"
+	"sync"
 	"sync/atomic"
 
 	"caserver/internal/pki"
@@ -20,45 +20,17 @@ import (
 // Signer holds the master keys, and is safe for concurrent use.
 type Signer struct {
 	file string
+	// ring is the file as last read.
 	ring atomic.Pointer[[]masterKey]
+	// seen holds by ID every key that the file has held, so that a bad edit does not stop a running replica.
+	seen sync.Map
 }
 
 // Open reads the master key file.
 func Open(masterKeyFile string) (*Signer, error) {
 	s := &Signer{file: masterKeyFile}
-	return s, s.reload()
-}
-
-func (s *Signer) reload() error {
-	ring, err := readKeyring(s.file)
-	if err == nil {
-		s.ring.Store(&ring)
-	}
-	return err
-}
-
-// masterKey reads the file again for an unknown ID, so that a key added to it needs no restart.
-func (s *Signer) masterKey(id string) (masterKey, error) {
-	for range 2 {
-		ring := *s.ring.Load()
-		if i := slices.IndexFunc(ring, func(k masterKey) bool { return k.id == id }); i >= 0 {
-			return ring[i], nil
-		}
-		if err := s.reload(); err != nil {
-			return masterKey{}, err
-		}
-	}
-	return masterKey{}, fmt.Errorf("the database's keys are sealed under a master key that %s does not hold; give the file that belongs to this database", s.file)
-}
-
-// CheckMasterKeys fails unless every one of the master keys is at hand.
-func (s *Signer) CheckMasterKeys(ids []string) error {
-	for _, id := range ids {
-		if _, err := s.masterKey(id); err != nil {
-			return err
-		}
-	}
-	return nil
+	_, err := s.Reload()
+	return s, err
 }
 
 // A Key is a private key that other packages can pass around but not read.
@@ -90,13 +62,12 @@ func place(g *store.Generation) []byte {
 	return fmt.Appendf(nil, "caserver key/%s/%s/%d/%s", g.Cluster, g.CA, g.Number, g.KeyHash)
 }
 
-func (s *Signer) seal(g *store.Generation, key Key) error {
+func (master masterKey) seal(g *store.Generation, key Key) error {
 	der, err := x509.MarshalPKCS8PrivateKey(key.private)
 	if err != nil {
 		return err
 	}
 	defer clear(der)
-	master := (*s.ring.Load())[0]
 	g.PublicKey, g.KeyHash = key.Public(), pki.HashKey(key.Public())
 	g.MasterKeyID, g.SealedKey = master.id, master.aead.Seal(nil, nil, der, place(g))
 	return nil

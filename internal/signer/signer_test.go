@@ -6,7 +6,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"caserver/internal/pki"
 	"caserver/internal/store"
@@ -32,7 +31,7 @@ func sealed(t *testing.T, master []byte) func() *store.Generation {
 		t.Fatal(err)
 	}
 	g := &store.Generation{Cluster: "prod", CA: "etcd", Number: 1}
-	if err := s.Equip(g, Authority{Key: key}, time.Now()); err != nil {
+	if err := (*s.ring.Load())[0].seal(g, key); err != nil {
 		t.Fatal(err)
 	}
 	return func() *store.Generation {

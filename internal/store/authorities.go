@@ -231,8 +231,3 @@ func (tx *Tx) SaveRotation(ctx context.Context, ca *CA, r *Rotation, states map[
 	batch.Queue("UPDATE cas SET rotation = $2, crl_version = nextval('revisions') WHERE id = $1", ca.ID, r)
 	return tx.revise(ctx, &batch)
 }
-
-// MasterKeyIDs lists the master keys that stored keys are sealed under.
-func (r *Reader) MasterKeyIDs(ctx context.Context) ([]string, error) {
-	return all(ctx, r, pgx.RowTo[string], "SELECT DISTINCT master_key_id FROM generations WHERE master_key_id IS NOT NULL")
-}

@@ -28,19 +28,13 @@ func (s *Store) migrate(ctx context.Context) error {
 	var version int
 	var oldestReader uint
 	err := pgx.BeginTxFunc(ctx, s.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
-		_, err := tx.Exec(ctx, `SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(1667330919, 0);
-			CREATE TABLE IF NOT EXISTS schema_migrations (version bigint NOT NULL)`)
+		target, err := lockSchema(ctx, tx)
 		if err != nil {
 			return err
 		}
-		target := &migrationTarget{ctx: ctx, tx: tx}
-		if version, _, err = target.Version(); err != nil {
+		version = target.version
+		if err := target.upTo(schemaVersion()); err != nil {
 			return err
-		}
-		if version < int(schemaVersion()) {
-			if err := target.up(); err != nil {
-				return err
-			}
 		}
 		return tx.QueryRow(ctx, "SELECT oldest_reader FROM schema_compatibility").Scan(&oldestReader)
 	})
@@ -56,11 +50,27 @@ func (s *Store) migrate(ctx context.Context) error {
 // migrationTarget is a golang-migrate driver over one transaction. The stock driver commits each step and holds
 // a session lock, so it is left dirty by a kill, and fails behind a pooler in transaction mode.
 type migrationTarget struct {
-	ctx context.Context
-	tx  pgx.Tx
+	ctx     context.Context
+	tx      pgx.Tx
+	version int
 }
 
-func (m *migrationTarget) up() error {
+// lockSchema waits until no other transaction migrates or restores.
+func lockSchema(ctx context.Context, tx pgx.Tx) (*migrationTarget, error) {
+	_, err := tx.Exec(ctx, unhurried+`; SELECT pg_advisory_xact_lock(1667330919, 0);
+		CREATE TABLE IF NOT EXISTS schema_migrations (version bigint NOT NULL)`)
+	if err != nil {
+		return nil, err
+	}
+	m := &migrationTarget{ctx: ctx, tx: tx}
+	return m, tx.QueryRow(ctx, "SELECT coalesce(max(version), $1) FROM schema_migrations", database.NilVersion).Scan(&m.version)
+}
+
+// upTo leaves a later schema as it is.
+func (m *migrationTarget) upTo(version uint) error {
+	if m.version >= int(version) {
+		return nil
+	}
 	source, err := iofs.New(migrations.Files, ".")
 	if err != nil {
 		return err
@@ -69,7 +79,7 @@ func (m *migrationTarget) up() error {
 	if err != nil {
 		return err
 	}
-	return runner.Up()
+	return runner.Migrate(version)
 }
 
 func (m *migrationTarget) Run(migration io.Reader) error {
@@ -81,15 +91,12 @@ func (m *migrationTarget) Run(migration io.Reader) error {
 }
 
 func (m *migrationTarget) SetVersion(version int, _ bool) error {
+	m.version = version
 	_, err := m.tx.Exec(m.ctx, "WITH old AS (DELETE FROM schema_migrations) INSERT INTO schema_migrations VALUES ($1)", version)
 	return err
 }
 
-func (m *migrationTarget) Version() (version int, dirty bool, err error) {
-	err = m.tx.QueryRow(m.ctx, "SELECT coalesce(max(version), $1) FROM schema_migrations", database.NilVersion).Scan(&version)
-	return version, false, err
-}
-
+func (m *migrationTarget) Version() (int, bool, error)          { return m.version, false, nil }
 func (m *migrationTarget) Lock() error                          { return nil }
 func (m *migrationTarget) Unlock() error                        { return nil }
 func (m *migrationTarget) Close() error                         { return nil }
