@@ -36,13 +36,16 @@ type Config struct {
 	Certificate *tls.Certificate
 	// Now is the clock by which the service's certificate is judged. Nil means the system's.
 	Now func() time.Time
+	// Wrap, unless nil, puts a layer around the transport, as for tracing.
+	Wrap func(http.RoundTripper) http.RoundTripper
 }
 
 // Client is safe for concurrent use.
 type Client struct {
-	base  string
-	token string
-	http  *http.Client
+	base      string
+	token     string
+	http      *http.Client
+	transport *http.Transport
 }
 
 // New checks the configuration and makes no connection.
@@ -57,11 +60,16 @@ func New(config Config) (*Client, error) {
 	if config.Certificate != nil {
 		transport.TLSClientConfig.Certificates = []tls.Certificate{*config.Certificate}
 	}
+	var wrapped http.RoundTripper = transport
+	if config.Wrap != nil {
+		wrapped = config.Wrap(transport)
+	}
 	return &Client{
-		base:  strings.TrimRight(base.String(), "/"),
-		token: strings.TrimSpace(config.Token),
+		transport: transport,
+		base:      strings.TrimRight(base.String(), "/"),
+		token:     strings.TrimSpace(config.Token),
 		http: &http.Client{
-			Transport:     transport,
+			Transport:     wrapped,
 			Timeout:       2 * time.Minute,
 			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 		},
@@ -69,7 +77,7 @@ func New(config Config) (*Client, error) {
 }
 
 // Close drops the idle connections. The client stays usable.
-func (c *Client) Close() { c.http.CloseIdleConnections() }
+func (c *Client) Close() { c.transport.CloseIdleConnections() }
 
 // Code returns the stable code of a refusal, or "" for any other error.
 func Code(err error) string {

@@ -7,7 +7,6 @@ import (
 	"encoding/hex"
 	"encoding/pem"
 	"errors"
-	"net/http"
 	"strings"
 
 	"caserver/openapi"
@@ -21,7 +20,7 @@ func FetchTrust(ctx context.Context, url, fingerprint string) ([]byte, error) {
 		return nil, err
 	}
 	defer c.Close()
-	c.http.Transport.(*http.Transport).TLSClientConfig = &tls.Config{InsecureSkipVerify: true}
+	c.transport.TLSClientConfig = &tls.Config{InsecureSkipVerify: true}
 	fingerprint = strings.ReplaceAll(strings.TrimPrefix(strings.ToLower(strings.TrimSpace(fingerprint)), "sha256:"), ":", "")
 	rest, err := c.GetTrust(ctx, openapi.GetTrustParams{SHA256: fingerprint})
 	if err != nil {
