@@ -208,11 +208,14 @@ func checkQuery(r *http.Request, known []string) error {
 			return problem.New(problem.BadRequest, "query parameter %.30q is unknown. This route takes: %s.", name, policy.Summary(known))
 		case len(values) > 1 || !plainText(values[0]):
 			return problem.New(problem.BadRequest, "query parameter %q must be given once, as plain UTF-8 text", name)
+		// A bare switch must not read as left out, which would issue for real.
+		case name == "dry_run" && slices.Contains(strings.Split(r.URL.RawQuery, "&"), name):
+			query.Set(name, "true")
 		case values[0] == "":
 			query.Del(name)
-			r.URL.RawQuery = query.Encode()
 		}
 	}
+	r.URL.RawQuery = query.Encode()
 	return nil
 }
 
