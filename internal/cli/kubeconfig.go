@@ -15,6 +15,7 @@ import (
 	"caserver/internal/kubeadm"
 	"caserver/internal/pki"
 	"caserver/internal/policy"
+	"caserver/internal/problem"
 	"caserver/openapi"
 )
 
@@ -23,7 +24,7 @@ type kubeconfigCmd struct {
 	inCluster
 	Group  []string `sep:"none" placeholder:"GROUP" help:"A group of the person. The user profile must allow it."`
 	TTL    string   `placeholder:"DURATION" help:"The lifetime, such as 8h. Default: the user profile's, which starts as 24h."`
-	Server string   `placeholder:"URL" help:"Where kubectl dials the API server. Default: the cluster's endpoint."`
+	Server string   `placeholder:"URL" help:"Where kubectl dials the API server. Default: the cluster's endpoint, which a signer token cannot read."`
 	outFlag
 	Force bool `help:"Replace an --out file that holds something other than this user's earlier kubeconfig."`
 }
@@ -83,7 +84,9 @@ func (c *kubeconfigCmd) server(ctx context.Context, api *client.Client) (string,
 		return "https://" + strings.TrimPrefix(c.Server, "https://"), nil
 	}
 	cluster, err := api.GetCluster(ctx, c.Cluster)
-	if err != nil {
+	if client.Code(err) == string(problem.Forbidden) {
+		return "", fmt.Errorf("this credential may not read the endpoint of cluster %q; give it with --server", c.Cluster)
+	} else if err != nil {
 		return "", err
 	}
 	if cluster.Kind != openapi.ClusterKindKubernetes {

@@ -23,7 +23,10 @@ var (
 
 // Main runs the package's tests and exits. They share one Postgres, which starts when the first
 // of them calls URL. Call it from TestMain.
-func Main(m *testing.M) {
+func Main(m *testing.M) { os.Exit(Run(m)) }
+
+// Run is Main for a TestMain that has more to do. It returns the exit code.
+func Run(m *testing.M) int {
 	cleanUp := func() error { return nil }
 	server = sync.OnceValues(func() (*localpg.Server, error) {
 		dir, err := os.MkdirTemp("", "pgtest")
@@ -42,7 +45,7 @@ func Main(m *testing.M) {
 		fmt.Fprintln(os.Stderr, "pgtest:", err)
 		code = 1
 	}
-	os.Exit(code)
+	return code
 }
 
 // URL returns the connection string of a new, empty database, which is dropped when the test ends.
