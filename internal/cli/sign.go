@@ -54,7 +54,10 @@ func (f signingFlags) sign(ctx context.Context, a *app, api *client.Client, prof
 			if err := pause(ctx); err != nil {
 				return nil, fmt.Errorf("stopped waiting; request %s stays in the queue", waiting.ID)
 			}
-			result, err = api.Sign(ctx, f.Cluster, profile, request)
+			answered := err == nil
+			if result, err = api.Sign(ctx, f.Cluster, profile, request); answered && client.Temporary(err) && ctx.Err() == nil {
+				a.note("The service does not answer; still waiting.")
+			}
 		}
 	}
 	if err != nil {
