@@ -40,6 +40,7 @@ type API struct {
 	Trust func(context.Context) (present, past []*x509.Certificate, err error)
 
 	operations map[route]operation
+	turns      turns
 }
 
 // Router serves every route of the OpenAPI document, each behind the guard.
@@ -48,6 +49,7 @@ func (a *API) Router() (chi.Router, error) {
 	if a.operations, err = readOperations(); err != nil {
 		return nil, err
 	}
+	a.turns = newTurns()
 	router := chi.NewRouter()
 	router.Use(a.observe)
 	router.NotFound(func(w http.ResponseWriter, r *http.Request) {

@@ -7,7 +7,9 @@ import (
 	"net/http"
 	"reflect"
 	"strings"
+	"time"
 
+	"caserver/internal/edge"
 	"caserver/internal/pki"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
@@ -18,12 +20,16 @@ import (
 const (
 	largestBody   = 64 << 10
 	largestImport = 16 << 20
+	// largestUnseen is the most that is set aside for a body on the word of its Content-Length.
+	largestUnseen = 4 << 10
+	// mostValues bounds what a body grows to when decoded, where {} can take a hundred bytes and more.
+	mostValues = 250_000
 )
 
 func readBody(w http.ResponseWriter, r *http.Request, limit int64) ([]byte, error) {
 	var body []byte
 	err := error(&http.MaxBytesError{})
-	if r.ContentLength >= 0 && r.ContentLength <= min(limit, largestBody) {
+	if r.ContentLength >= 0 && r.ContentLength <= min(limit, largestUnseen) {
 		body = make([]byte, r.ContentLength)
 		_, err = io.ReadFull(r.Body, body)
 	} else if r.ContentLength <= limit {
@@ -45,6 +51,7 @@ func decode[T any](a *API, w http.ResponseWriter, r *http.Request) (value T, ok 
 	switch any(value).(type) {
 	case openapi.ClusterImport, openapi.NodeImport:
 		limit = largestImport
+		http.NewResponseController(w).SetReadDeadline(time.Now().Add(edge.RequestTimeout))
 	}
 	body, err := readBody(w, r, limit)
 	if err == nil {
@@ -69,6 +76,9 @@ func parseJSON(body []byte, value any) error {
 	refuse := func(format string, args ...any) error { return problem.New(problem.BadRequest, format, args...) }
 	if text[0] != '{' {
 		return refuse("the body must be a JSON object. A CSR on its own goes to a sign route, without Content-Type: application/json.")
+	}
+	if strings.Count(text, ",")+strings.Count(text, "{") > mostValues {
+		return problem.New(problem.TooLarge, "the body holds more than %d values. Import it in parts.", mostValues)
 	}
 	decoder := json.NewDecoder(strings.NewReader(text))
 	decoder.DisallowUnknownFields()

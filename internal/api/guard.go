@@ -107,17 +107,24 @@ func (a *API) guard(next http.Handler) http.Handler {
 		ctx, cancel := context.WithTimeout(r.Context(), edge.RequestTimeout)
 		defer cancel()
 		r = r.WithContext(ctx)
-		if err := a.admit(w.(*exchange), r); err != nil {
+		routing := chi.RouteContext(ctx)
+		op := a.operations[route{routing.RouteMethod, routing.RoutePattern()}]
+		if err := a.admit(w.(*exchange), r, op); err != nil {
 			a.fail(w, r, err)
 			return
 		}
+		done, err := a.turns.take(ctx, op.id)
+		if err != nil {
+			a.fail(w, r, err)
+			return
+		}
+		defer done()
 		next.ServeHTTP(w, r)
 	})
 }
 
-func (a *API) admit(e *exchange, r *http.Request) error {
+func (a *API) admit(e *exchange, r *http.Request, op operation) error {
 	routing := chi.RouteContext(r.Context())
-	op := a.operations[route{routing.RouteMethod, routing.RoutePattern()}]
 	malformed := normalisePath(r, &routing.URLParams)
 	if malformed == nil {
 		e.cluster, malformed = routing.URLParam("cluster"), checkQuery(r, op.query)

@@ -33,7 +33,7 @@ import (
 // The limits on a connection.
 const (
 	headerTimeout   = 5 * time.Second
-	readTimeout     = 20 * time.Second
+	readTimeout     = 10 * time.Second
 	writeTimeout    = 90 * time.Second
 	idleTimeout     = 30 * time.Second
 	largestHeader   = 16 << 10
@@ -167,7 +167,9 @@ func (s *Server) serve(listener net.Listener, handler http.Handler) {
 		// What net/http logs is failed handshakes, which anyone can cause.
 		ErrorLog: slog.NewLogLogger(s.config.Log.Handler(), slog.LevelDebug),
 	}
-	go func() { s.failed <- s.http.ServeTLS(listener, "", "") }()
+	limited := limit(listener, s.config.Log)
+	limited.attach(s.http)
+	go func() { s.failed <- s.http.ServeTLS(limited, "", "") }()
 }
 
 func (s *Server) ready(ctx context.Context) error {

@@ -23,8 +23,14 @@ const (
 
 var errUnavailable = problem.New(problem.Unavailable, "the service cannot use its database now. Try again shortly; if this lasts, see the service's log.")
 
-// Check fails unless a certificate could be stored now.
+// Check fails unless a certificate could be stored now. Callers share one query, since anyone can ask for
+// /readyz and the shared commit uses the same connections.
 func (s *Store) Check(ctx context.Context) error {
+	_, err, _ := s.checking.Do("", func() (any, error) { return nil, s.check(ctx) })
+	return err
+}
+
+func (s *Store) check(ctx context.Context) error {
 	// The outcome is shared, so one impatient caller must not decide it.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), checkTimeout)
 	defer cancel()

@@ -18,6 +18,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"golang.org/x/sync/singleflight"
 )
 
 const (
@@ -44,6 +45,7 @@ type Store struct {
 	hints    *Hints
 	queue    chan *queued
 
+	checking   singleflight.Group
 	away       atomic.Bool
 	fullUntil  atomic.Int64
 	stop       context.CancelFunc

@@ -1,0 +1,202 @@
+package server
+
+import (
+	"context"
+	"crypto/tls"
+	"log/slog"
+	"net"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/time/rate"
+)
+
+const (
+	// mostConnections keeps the connections themselves, at about 40 KB each, within 100 MB.
+	mostConnections = 2560
+	// inputBudget bounds the memory that all connections' input takes on top of that.
+	inputBudget = 40 << 20
+
+	// A byte of input can take this much memory: short header lines grow the most when parsed.
+	unparsedWeight = 16
+	parsedWeight   = 4
+	headerWeight   = 128
+	// heaviest is reached only by an import, whose memory is bounded by there being one at a time.
+	heaviest = 1 << 20
+	// plainHello and plainRequest are sizes that the cost of a connection already covers.
+	plainHello   = 2 << 10
+	plainRequest = 4 << 10
+
+	// How long a connection keeps its place when others wait for one.
+	openingGrace = 2 * time.Second
+	workingGrace = 5 * time.Second
+	idleGrace    = 250 * time.Millisecond
+)
+
+// A limiter is a listener that bounds the memory of its connections. When it is full, a newcomer takes the place of
+// the connection that is furthest past its grace, or waits. So clients that stall or idle cannot keep others out,
+// and a crowd of honest ones queues.
+type limiter struct {
+	net.Listener
+	log     *slog.Logger
+	warning rate.Sometimes
+	began   time.Time
+	input   atomic.Int64
+
+	mu     sync.Mutex
+	open   map[*connection]struct{}
+	closed bool
+}
+
+func limit(listener net.Listener, log *slog.Logger) *limiter {
+	return &limiter{Listener: listener, log: log, warning: rate.Sometimes{Interval: time.Minute}, began: time.Now(), open: map[*connection]struct{}{}}
+}
+
+// clock is monotonic, and fits an atomic.
+func (l *limiter) clock() int64 { return int64(time.Since(l.began)) }
+
+func (l *limiter) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	c := &connection{Conn: conn, limiter: l, received: -plainHello}
+	for !l.admit(c) {
+		now := l.clock()
+		if oldest := l.worst(func(c *connection) int64 { return now - c.safeUntil.Load() }); oldest != nil {
+			l.drop(oldest, "too many connections")
+		} else {
+			time.Sleep(5 * time.Millisecond)
+		}
+	}
+	return c, nil
+}
+
+// admit takes any connection once the listener is closed, so that Accept returns.
+func (l *limiter) admit(c *connection) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.open) >= mostConnections && !l.closed {
+		return false
+	}
+	c.protect(openingGrace)
+	l.open[c] = struct{}{}
+	return true
+}
+
+func (l *limiter) Close() error {
+	l.mu.Lock()
+	l.closed = true
+	l.mu.Unlock()
+	return l.Listener.Close()
+}
+
+// worst returns the connection with the highest score above zero, or nil.
+func (l *limiter) worst(score func(*connection) int64) (worst *connection) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var highest int64
+	for c := range l.open {
+		if s := score(c); s > highest {
+			worst, highest = c, s
+		}
+	}
+	return worst
+}
+
+func (l *limiter) drop(c *connection, why string) {
+	c.Close()
+	l.warning.Do(func() { l.log.Warn("dropping connections to stay within memory", "cause", why) })
+}
+
+type connectionKey struct{}
+
+// attach has the server tell each connection when its requests begin and end.
+func (l *limiter) attach(server *http.Server) {
+	server.ConnContext = func(ctx context.Context, conn net.Conn) context.Context {
+		return context.WithValue(ctx, connectionKey{}, conn.(*tls.Conn).NetConn())
+	}
+	server.ConnState = func(conn net.Conn, state http.ConnState) {
+		if state == http.StateIdle {
+			conn.(*tls.Conn).NetConn().(*connection).rest()
+		}
+	}
+	handler := server.Handler
+	server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		r.Context().Value(connectionKey{}).(*connection).work(r.Header)
+		handler.ServeHTTP(w, r)
+	})
+}
+
+// A connection knows roughly how much memory its input takes.
+type connection struct {
+	net.Conn
+	limiter   *limiter
+	safeUntil atomic.Int64
+	weight    atomic.Int64
+
+	mu sync.Mutex
+	// received counts the bytes of the present request, and peak those of the largest, whose buffers stay.
+	received, peak int64
+	// fields counts the values in the present request's header, once that is parsed.
+	fields         int64
+	parsed, closed bool
+}
+
+func (c *connection) protect(grace time.Duration) {
+	c.safeUntil.Store(c.limiter.clock() + int64(grace))
+}
+
+// update applies a change, and weighs the connection again.
+func (c *connection) update(change func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	change()
+	weight := c.received * unparsedWeight
+	if c.parsed {
+		weight = c.received*parsedWeight + c.fields*headerWeight
+	}
+	weight = min(max(weight, 0)+max(c.peak-plainRequest, 0)*parsedWeight, heaviest)
+	if c.closed {
+		weight = 0
+	}
+	c.limiter.input.Add(weight - c.weight.Swap(weight))
+}
+
+func (c *connection) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	c.update(func() { c.received += int64(n) })
+	for l := c.limiter; l.input.Load() > inputBudget; {
+		heavy := l.worst(func(c *connection) int64 { return c.weight.Load() })
+		if heavy == nil {
+			break
+		}
+		l.drop(heavy, "too many large requests at once")
+	}
+	return n, err
+}
+
+func (c *connection) work(header http.Header) {
+	c.protect(workingGrace)
+	c.update(func() {
+		c.parsed = true
+		for _, values := range header {
+			c.fields += int64(len(values))
+		}
+	})
+}
+
+func (c *connection) rest() {
+	c.protect(idleGrace)
+	c.update(func() { c.peak, c.received, c.fields, c.parsed = max(c.peak, c.received), 0, 0, false })
+}
+
+func (c *connection) Close() error {
+	c.update(func() { c.closed = true })
+	c.limiter.mu.Lock()
+	delete(c.limiter.open, c)
+	c.limiter.mu.Unlock()
+	return c.Conn.Close()
+}
