@@ -89,29 +89,35 @@ func (c *cluster) pending(count int) []*request {
 
 // watchSigned returns a function that waits for the next certificate and tells when it appeared.
 func (c *cluster) watchSigned(since string, count int) func() time.Time {
-	stream, err := c.admin.open(c.t.Context(), "GET", requestsPath+"?watch=true&timeoutSeconds=240&resourceVersion="+since, nil)
-	harness.Check(c.t, err)
 	times := make(chan time.Time, count)
 	go func() {
-		defer close(times)
-		defer stream.Close()
-		for events := json.NewDecoder(stream); count > 0; {
-			var event struct {
-				Object certificates.CertificateSigningRequest
-			}
-			if events.Decode(&event) != nil {
+		// In a burst the API server drops a watcher that falls behind, which then goes on from where it was.
+		for count > 0 {
+			stream, err := c.admin.open(c.t.Context(), "GET", requestsPath+"?watch=true&resourceVersion="+since, nil)
+			if err != nil {
 				return
 			}
-			if len(event.Object.Status.Certificate) > 0 {
-				times <- time.Now()
-				count--
+			for events := json.NewDecoder(stream); count > 0; {
+				var event struct {
+					Object certificates.CertificateSigningRequest
+				}
+				if events.Decode(&event) != nil {
+					break
+				}
+				since = event.Object.ResourceVersion
+				if len(event.Object.Status.Certificate) > 0 {
+					times <- time.Now()
+					count--
+				}
 			}
+			stream.Close()
 		}
 	}()
-	return func() time.Time {
-		at, ok := <-times
-		if !ok {
-			c.t.Fatal("the watch ended before every request was signed")
+	return func() (at time.Time) {
+		select {
+		case at = <-times:
+		case <-time.After(harness.Patience):
+			c.t.Fatal("no further request was signed")
 		}
 		return at
 	}

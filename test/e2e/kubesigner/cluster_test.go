@@ -38,6 +38,8 @@ func startCluster(t testing.TB) *cluster {
 			t.Fatalf("the control plane holds a CA key: %v", keys)
 		}
 	}
+	// Without NodeRestriction a node's request for another's name gets as far as kube-signer.
+	c.cp1.APIServer.Args = slices.DeleteFunc(c.cp1.APIServer.Args, func(arg string) bool { return strings.HasSuffix(arg, "=NodeRestriction") })
 	c.Start()
 	c.admin = c.userFrom(c.cp1.Path("admin.conf"))
 
