@@ -138,6 +138,12 @@ func (a *Authority) Recheck(ctx context.Context, r *store.Reader, c *Caller) (fr
 
 const tokenPrefix = "cas_"
 
+// IsToken reports whether the text has the form of a token.
+func IsToken(text string) bool {
+	_, ok := tokenID(text)
+	return ok
+}
+
 func tokenID(token string) (string, bool) {
 	rest, ours := strings.CutPrefix(token, tokenPrefix)
 	id, secret, _ := strings.Cut(rest, "_")

@@ -19,6 +19,7 @@ import (
 
 	"caserver/internal/access"
 	"caserver/internal/api"
+	"caserver/internal/console"
 	"caserver/internal/edge"
 	"caserver/internal/inventory"
 	"caserver/internal/issuance"
@@ -119,7 +120,12 @@ func (s *Server) wire(metrics *api.Metrics) (http.Handler, error) {
 		Metrics:    metrics, Log: s.config.Log,
 		Ready: s.ready, Trust: s.identity.trust, Failures: edge.Failures{Log: s.config.Log, RecordRefusal: s.store.RecordRefusal},
 	}
-	return s.api.Router()
+	router, err := s.api.Router()
+	pages := &console.Console{
+		Access: authority, Registry: s.api.Registry, Issuance: s.api.Issuance, Rotation: s.api.Rotation, Inventory: s.api.Inventory,
+		Sessions: s.signer.Sessions(), Failures: s.api.Failures, Now: s.store.Now,
+	}
+	return pages.Before(router), err
 }
 
 // establish gives an empty database its first CA, and writes the files that clients on this machine read.

@@ -1,0 +1,95 @@
+package console
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"caserver/internal/policy"
+	"caserver/openapi"
+)
+
+const shownGenerations = 10
+
+type authorityPage struct {
+	Name string
+	// Keys says that this is the service-account key set, which has no certificates.
+	Keys bool
+	// Generations are the newest, and Older counts the rest.
+	Generations []openapi.Generation
+	Older       int
+	// Rotation is nil if there never was one.
+	Rotation  *openapi.Rotation
+	Running   bool
+	Steps     []step
+	Obstacles []obstacle
+}
+
+// A step is a phase of a rotation. Its state is past, present or future.
+type step struct{ Name, Meaning, State string }
+
+// An obstacle is a reason that blocks a step, with those to whom it applies.
+type obstacle struct {
+	Reason  string
+	Holders []remark
+}
+
+func (c *Console) authority(ctx context.Context, v *visit) (*view, error) {
+	if err := v.may("getCA", "getRotation"); err != nil {
+		return nil, err
+	}
+	ca, r, err := c.Rotation.Inspect(ctx, v.cluster, v.ca)
+	if err != nil {
+		return nil, err
+	}
+	p := authorityPage{Name: ca.Name, Keys: ca.Name == policy.ServiceAccount, Rotation: r, Older: max(0, len(ca.Generations)-shownGenerations)}
+	p.Generations = ca.Generations[p.Older:]
+	slices.Reverse(p.Generations)
+	if r != nil && r.Phase != openapi.PhaseAborted {
+		p.Running, p.Steps, p.Obstacles = r.Phase != openapi.PhaseDone, stepsOf(r), obstaclesOf(v.cluster, r)
+	}
+	return &view{template: "authority", Title: v.ca + " · " + v.cluster, Section: "overview", Page: p}, nil
+}
+
+func stepsOf(r *openapi.Rotation) []step {
+	steps := []step{
+		{Name: string(openapi.PhasePending), Meaning: fmt.Sprintf("An outside root signs generation %d.", r.To)},
+		{Name: string(openapi.PhaseStaged), Meaning: fmt.Sprintf("Nodes come to trust generation %d.", r.To)},
+		{Name: string(openapi.PhaseActive), Meaning: fmt.Sprintf("Generation %d signs, and holders move to it.", r.To)},
+		{Name: string(openapi.PhaseRetired), Meaning: fmt.Sprintf("Nodes drop generation %d.", r.From)},
+		{Name: string(openapi.PhaseDone), Meaning: fmt.Sprintf("Only generation %d is left.", r.To)},
+	}
+	if r.Phase != openapi.PhasePending {
+		steps = steps[1:]
+	}
+	state := "past"
+	for i := range steps {
+		if steps[i].State = state; steps[i].Name == string(r.Phase) && r.Phase != openapi.PhaseDone {
+			steps[i].State, state = "present", "future"
+		}
+	}
+	return steps
+}
+
+// obstaclesOf puts the rarest reason first, since a node that is stuck is easily lost among those that are only slow.
+func obstaclesOf(cluster string, r *openapi.Rotation) (obstacles []obstacle) {
+	for i, b := range r.Blockers {
+		// Nodes come before other holders, and for the system cluster are named with their own.
+		to := link("/certificates", "cluster", cluster, "ca", r.CA, "q", b.Name, "state", "current")
+		if i < r.Nodes-r.NodesDone {
+			own, node, elsewhere := strings.Cut(b.Name, "/")
+			if !elsewhere {
+				own, node = cluster, b.Name
+			}
+			to = link("/clusters/" + own + "/nodes/" + node)
+		}
+		at := slices.IndexFunc(obstacles, func(o obstacle) bool { return o.Reason == b.Reason })
+		if at < 0 {
+			at, obstacles = len(obstacles), append(obstacles, obstacle{Reason: b.Reason})
+		}
+		obstacles[at].Holders = append(obstacles[at].Holders, remark{b.Name, to})
+	}
+	slices.SortStableFunc(obstacles, func(a, b obstacle) int { return len(a.Holders) - len(b.Holders) })
+	return obstacles
+}
