@@ -5,6 +5,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 
 	"caserver/client"
@@ -74,9 +75,15 @@ func (c *revokeCmd) Run(ctx context.Context, a *app, api *client.Client) (err er
 	return show(a, describeRevocation)(api.Revoke(ctx, selection))
 }
 
+var kubeconfigField = regexp.MustCompile(`\bcontexts"?\s*:`)
+
 // parseLeaf finds the one certificate that is not a CA's in a certificate file or kubeconfig.
 func parseLeaf(data []byte) (*x509.Certificate, error) {
-	if config, err := kubeadm.ParseKubeconfig(data); err == nil {
+	if kubeconfigField.MatchString(pki.Text(data)) {
+		config, err := kubeadm.ParseKubeconfig(data)
+		if err != nil {
+			return nil, err
+		}
 		if data = config.Certificate; len(data) == 0 {
 			return nil, errors.New("this kubeconfig has no certificate inside it; name the certificate's own file")
 		}

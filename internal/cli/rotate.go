@@ -137,17 +137,20 @@ func (c caArg) describeRotation(r *openapi.Rotation) record {
 		{"Rotation", present(fmt.Sprintf("%s generation %d with %d", r.Mode, r.From, r.To), when(r.Compromised, "compromised"), when(r.RolledBack, "rolled back"))},
 		{"Phase", r.Phase}, {"Since", moment(r.PhaseSince)}, {"Nodes done", when(!isOver(r), fmt.Sprintf("%d of %d", r.NodesDone, r.Nodes))},
 	}
-	lines = append(lines, each("Blocked by", blockerLines(r, len(r.Blockers)))...)
+	lines = append(lines, each("Blocked by", blockerLines(r, blockersListed))...)
 	lines = append(lines, field{"Next", r.Next}, field{"Run", c.yourMove(r)})
 	return append(lines, each("Warning", r.Warnings)...)
 }
+
+// How many blockers people are shown, in a status and in each line of progress. JSON has all that the service names.
+const blockersListed, blockersLogged = 20, 5
 
 func blockerLines(r *openapi.Rotation, most int) (lines []string) {
 	for _, b := range r.Blockers[:min(most, len(r.Blockers))] {
 		lines = append(lines, b.Name+": "+b.Reason)
 	}
 	if r.Blocked > len(lines) {
-		lines = append(lines, fmt.Sprintf("and %d more", r.Blocked-len(lines)))
+		lines = append(lines, fmt.Sprintf("%d more", r.Blocked-len(lines)))
 	}
 	return lines
 }
@@ -165,7 +168,6 @@ func (c caArg) report(ctx context.Context, a *app, api *client.Client, watch boo
 
 // follow logs each change of progress. Lines are appended and never redrawn, so they read the same in a CI log.
 func (c caArg) follow(ctx context.Context, a *app, api *client.Client, r *openapi.Rotation) (*openapi.Rotation, error) {
-	const blockersShown = 5
 	began, previous := time.Now(), ""
 	log := func(lines ...string) {
 		if text := strings.Join(lines, "\n"); text != previous {
@@ -182,7 +184,7 @@ func (c caArg) follow(ctx context.Context, a *app, api *client.Client, r *openap
 			a.warn(r.Warnings)
 		}
 		if outage == nil {
-			log(append([]string{fmt.Sprintf("%s: %d of %s done", r.Phase, r.NodesDone, count(r.Nodes, "node"))}, blockerLines(r, blockersShown)...)...)
+			log(append([]string{fmt.Sprintf("%s: %d of %s done", r.Phase, r.NodesDone, count(r.Nodes, "node"))}, blockerLines(r, blockersLogged)...)...)
 		}
 		if pause(ctx) != nil {
 			return nil, fmt.Errorf("stopped watching; the rotation goes on. Follow it with: %s --watch", c.rotationCommand("status"))

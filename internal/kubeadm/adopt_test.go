@@ -123,8 +123,10 @@ func TestAdoptRefusesWhatWouldBreakTheCluster(t *testing.T) {
 
 func TestListedNodesLeaveRegisteredNamesAlone(t *testing.T) {
 	registered := []openapi.Node{{Name: "cp1", Roles: []string{openapi.ControlPlane, openapi.Etcd}, DNSNames: []string{"cp1"}, IPs: []string{"192.0.2.10"}}}
-	mustContain(t, summarizeNodes(DescribeNodes([]ListedNode{listedCP1, listedCP2, {"w1", false, []string{"192.0.2.10"}}}, registered)),
-		"cp1 [control-plane etcd] [192.0.2.10] ", "cp2 [control-plane etcd] [192.0.2.11] ", "w1 [worker] [] ")
+	got := summarizeNodes(DescribeNodes([]ListedNode{listedCP1, listedCP2, {"w1", false, []string{"192.0.2.10"}}}, registered))
+	if want := "cp2 [control-plane etcd] [192.0.2.11] certificates=0\nw1 [worker] [] certificates=0\n"; got != want {
+		t.Errorf("got:\n%swant:\n%s", got, want)
+	}
 }
 
 const nodeListJSON = `{"kind": "List", "items": [

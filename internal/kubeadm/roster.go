@@ -105,14 +105,19 @@ func (r *roster) finish() (nodes []openapi.ImportedNode, warnings []string) {
 	return nodes, warnings
 }
 
-// DescribeNodes turns Kubernetes' list into nodes to add to those that the service has already.
+// DescribeNodes turns Kubernetes' list into the nodes that are new to the service, or have something new.
 func DescribeNodes(listed []ListedNode, registered []openapi.Node) (nodes []openapi.ImportedNode, warnings []string) {
-	r, stacked := newRoster(), false
+	r, stacked, known := newRoster(), false, map[string][]string{}
 	for _, n := range registered {
+		known[n.Name] = slices.Concat(n.Roles, n.DNSNames, n.IPs)
 		r.node(n.Name).Roles = slices.Clone(n.Roles)
 		r.claim(n.Name, advertised, slices.Concat(n.DNSNames, n.IPs)...)
 		stacked = stacked || slices.Contains(n.Roles, openapi.ControlPlane) && slices.Contains(n.Roles, openapi.Etcd)
 	}
 	r.addListed(listed, stacked)
-	return r.finish()
+	nodes, warnings = r.finish()
+	return slices.DeleteFunc(nodes, func(n openapi.ImportedNode) bool {
+		isNew := func(value string) bool { return !slices.Contains(known[n.Name], value) }
+		return !slices.ContainsFunc(slices.Concat(n.Roles, n.DNSNames, n.IPs), isNew)
+	}), warnings
 }
