@@ -95,11 +95,13 @@ func (c *tokenListCmd) Run(ctx context.Context, a *app, api *client.Client) erro
 }
 
 type tokenRevokeCmd struct {
-	ID string `arg:"" help:"The token's ID, as token list shows it."`
+	ID string `arg:"" help:"The token's ID, as token list shows it, or a leaked token itself."`
 }
 
 func (c *tokenRevokeCmd) Run(ctx context.Context, a *app, api *client.Client) error {
-	return a.confirm(api.DeleteToken(ctx, c.ID), "Revoked the token.")
+	// A token is cas_ID_SECRET, and the secret must not reach a URL, which proxies log.
+	id, _, _ := strings.Cut(strings.TrimPrefix(strings.TrimSpace(c.ID), "cas_"), "_")
+	return a.confirm(api.DeleteToken(ctx, id), "Revoked token %s.", id)
 }
 
 type tokenRenewCmd struct{}
