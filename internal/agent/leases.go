@@ -24,7 +24,7 @@ func (p *pass) takeLeases(ctx context.Context, s *service) (granted bool, err er
 		request := openapi.LeaseRequest{Service: name}
 		lease, err := p.link.PostLease(ctx, p.state.Cluster, p.state.Node, request)
 		if err == nil && !lease.Granted && lease.Holder == p.state.Node {
-			if request.SeenHealthy = p.healthyPeers(ctx, p.serviceNamed(name), lease.WaitingFor); len(request.SeenHealthy) > 0 {
+			if request.SeenHealthy = p.healthyPeers(ctx, p.service(name), lease.WaitingFor); len(request.SeenHealthy) > 0 {
 				lease, err = p.link.PostLease(ctx, p.state.Cluster, p.state.Node, request)
 			}
 		}
@@ -63,6 +63,9 @@ func (p *pass) releaseLeases(ctx context.Context) {
 // healthyPeers probes other members at this node's port, so that a lease needs no agent running on them.
 // An answer counts only with a certificate of the cluster's CA for that member.
 func (p *pass) healthyPeers(ctx context.Context, s *service, names []string) (healthy []string) {
+	if s == nil {
+		return nil
+	}
 	_, port, err := net.SplitHostPort(p.addressOf(s))
 	h := p.holding(s.serves)
 	if err != nil || h == nil || s.healthPath == "" {

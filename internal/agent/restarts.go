@@ -52,7 +52,7 @@ func (r *restart) replaced(running []process) bool {
 
 // tendServices takes each service one step towards running with the files on disk.
 func (p *pass) tendServices(ctx context.Context, look bool) error {
-	look = look || slices.ContainsFunc(p.services, func(s *service) bool { return !p.state.Services[s.name].Loaded.has(p.viewOf(s), "") })
+	look = look || slices.ContainsFunc(p.services, func(s *service) bool { return !p.state.Services[s.name].Loaded.has(p.viewOf(s)) })
 	if look {
 		p.processes = findProcesses(p.options.Dir)
 	}
@@ -92,7 +92,7 @@ func (p *pass) compare(s *service, r *record) {
 		}
 	}
 	if r.Restart != nil {
-		if !r.Restart.Target.has(want, "") {
+		if !r.Restart.Target.has(want) {
 			if !r.Restart.At.IsZero() || r.Restart.replaced(running) {
 				r.Loaded = r.Restart.Target
 			}
@@ -101,13 +101,13 @@ func (p *pass) compare(s *service, r *record) {
 		return
 	}
 	// A program that has stopped over an expired certificate should not have to sit out its crash back-off.
-	if h := p.holding(s.serves); !r.Loaded.has(want, s.watches) || h != nil && h.revived && s.program != "" && len(running) == 0 {
+	if h := p.holding(s.serves); !r.Loaded.has(want, s.watches...) || h != nil && h.revived && s.program != "" && len(running) == 0 {
 		begin()
 		return
 	}
 	served := p.servedSerial(s)
 	showsOther := seen.leaf != nil && served != "" && serialOf(seen.leaf) != served
-	hasTrust := r.Loaded.has(want, "") || p.advertisesTrust(seen)
+	hasTrust := r.Loaded.has(want) || p.advertisesTrust(seen)
 	if hasTrust {
 		r.Loaded = want
 	}
@@ -194,7 +194,7 @@ func (p *pass) isDown(s *service, r *record) bool {
 func (p *pass) restart(ctx context.Context, s *service, r *record) error {
 	step := "restarting " + s.name
 	down, absent := p.isDown(s, r), s.program != "" && len(p.running(s.program)) == 0
-	inPlace := s.Reload != "" && !(s.Restart != "" && (down || !r.Loaded.hasTrustOf(r.Restart.Target, "")))
+	inPlace := s.Reload != "" && !(s.Restart != "" && (down || !r.Loaded.hasTrustOf(r.Restart.Target)))
 	// A program that does not run will read the files when it starts. It is started only if it ran before and the agent knows how.
 	if absent && down && (r.Loaded.empty() || s.Restart == "" && (!p.reload || !p.manifest(s).exists())) {
 		p.settle(s, r)

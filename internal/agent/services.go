@@ -34,8 +34,8 @@ type service struct {
 	leaves map[string]need
 	crls   []string
 	signs  bool
-	// watches is a CA that it reads again by itself, which its port then shows.
-	watches string
+	// watches are those of trusts that it reads again by itself, which its port then shows.
+	watches []string
 
 	// serves is the profile whose certificate its port presents, and caller the one to present to it.
 	serves, caller string
@@ -60,8 +60,7 @@ var builtIns = []service{
 	},
 	{
 		name: apiServerService, program: "kube-apiserver", roles: []string{openapi.ControlPlane},
-		// It watches its client CAs, but not --kubelet-certificate-authority, which is the same file.
-		trusts: []string{kubeadm.EtcdCA, kubeadm.KubernetesCA, kubeadm.FrontProxyCA, accountKeysName}, watches: kubeadm.FrontProxyCA,
+		trusts: []string{kubeadm.EtcdCA, kubeadm.KubernetesCA, kubeadm.FrontProxyCA, accountKeysName}, watches: []string{kubeadm.FrontProxyCA},
 		leaves: map[string]need{"apiserver-kubelet-client": newIssuer}, signs: true,
 		serves: "apiserver", caller: "apiserver-kubelet-client", healthPath: "/readyz", leases: []string{apiServerService},
 	},
@@ -98,15 +97,19 @@ func (p *pass) planServices() {
 			continue
 		}
 		s.Control, s.trusts, s.leaves = p.options.Config.Services[s.name], slices.Clone(s.trusts), orEmpty(maps.Clone(s.leaves))
-		// Under kubeadm an API server uses only the etcd member beside it, so it is out while that restarts.
-		if s.name == etcdService && p.hasRole(openapi.ControlPlane) {
+		// An API server may fail writes while a member restarts, so the others must all be up. Only their agents can
+		// vouch for that to a node without an API server, and a run that is made by hand cannot count on those.
+		if s.name == etcdService && (p.hasRole(openapi.ControlPlane) || p.resident) {
 			s.leases = []string{apiServerService, etcdService}
+		}
+		if s.name == apiServerService && !slices.ContainsFunc(p.running(s.program), usesCAForServers) {
+			s.watches = []string{kubeadm.FrontProxyCA, kubeadm.KubernetesCA}
 		}
 		p.services = append(p.services, &s)
 	}
 	for _, output := range p.options.Config.Certificates {
 		if h := p.holding(output.Profile); h != nil && output.Service != "" {
-			p.serviceNamed(output.Service).reads(h, output)
+			p.addService(output.Service).reads(h, output)
 		}
 	}
 	records := map[string]*record{}
@@ -116,9 +119,26 @@ func (p *pass) planServices() {
 	p.state.Services = records
 }
 
-func (p *pass) serviceNamed(name string) *service {
+// usesCAForServers reports whether an API server may read ca.crt for more than its clients, which is all that it
+// watches the file for. A config file can name it too.
+func usesCAForServers(p process) bool {
+	return slices.ContainsFunc(p.args, func(arg string) bool {
+		flag, value, _ := strings.Cut(arg, "=")
+		return strings.HasPrefix(flag, "--") && strings.Contains(flag, "config") ||
+			flag != "--client-ca-file" && strings.HasSuffix(flag+value, kubeadm.CAByName(kubeadm.KubernetesCA).CertificatePath())
+	})
+}
+
+func (p *pass) service(name string) *service {
 	if i := slices.IndexFunc(p.services, func(s *service) bool { return s.name == name }); i >= 0 {
 		return p.services[i]
+	}
+	return nil
+}
+
+func (p *pass) addService(name string) *service {
+	if s := p.service(name); s != nil {
+		return s
 	}
 	s := &service{name: name, Control: p.options.Config.Services[name], leaves: map[string]need{}}
 	if s.Address != "" || s.Health != "" {
@@ -202,22 +222,22 @@ func (p *pass) stamp(h *holding, need need) string {
 
 func (v view) empty() bool { return len(v.Trusts) == 0 && len(v.Leaves) == 0 }
 
-// hasTrustOf compares every CA but one.
-func (v view) hasTrustOf(want view, except string) bool {
+// hasTrustOf compares every CA but some.
+func (v view) hasTrustOf(want view, except ...string) bool {
 	for ca, ids := range want.Trusts {
-		if ca != except && !slices.Equal(v.Trusts[ca], ids) {
+		if !slices.Contains(except, ca) && !slices.Equal(v.Trusts[ca], ids) {
 			return false
 		}
 	}
 	return true
 }
 
-// has reports whether a service that started with v needs nothing of want, but for the trust in one CA.
-func (v view) has(want view, except string) bool {
+// has reports whether a service that started with v needs nothing of want, but for the trust in some CAs.
+func (v view) has(want view, except ...string) bool {
 	for profile, leaf := range want.Leaves {
 		if v.Leaves[profile].Stamp != leaf.Stamp {
 			return false
 		}
 	}
-	return v.hasTrustOf(want, except) && maps.Equal(v.CRLs, want.CRLs) && v.SigningKey == want.SigningKey
+	return v.hasTrustOf(want, except...) && maps.Equal(v.CRLs, want.CRLs) && v.SigningKey == want.SigningKey
 }

@@ -53,6 +53,8 @@ func TestEveryCAAndTheServiceAccountKeyRotateWithNoFailedWrite(t *testing.T) {
 
 	// Trust is read at start: once to add the new CA and once to drop the old.
 	wantStarts(t, 3, first.Etcd, second.Etcd, f.Node("etcd3").Etcd)
+	// Twice for etcd, once for kubernetes, never for front-proxy, and twice for the service-account key.
+	wantStarts(t, 1+2+1+0+2, first.APIServer, second.APIServer)
 	if string(oldKey) == string(harness.ReadFile(t, first.Path("pki/sa.key"))) {
 		t.Error("sa.key is unchanged")
 	}
