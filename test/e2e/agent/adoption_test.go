@@ -48,7 +48,9 @@ func TestAStockClusterIsAdoptedRenewedAndMovedUnderVault(t *testing.T) {
 	request := filepath.Join(t.TempDir(), "kubernetes.csr")
 	f.cli("ca", "rotate", "kubernetes", "--external", "--key-type", "ecdsa-p256")
 	f.cli("ca", "csr", "kubernetes", "--out", request)
-	chain := vault.signIntermediate(string(harness.ReadFile(t, request)))
+	sign := harness.Command(t, "vault", "write", "-field=certificate", "root/root/sign-intermediate", "csr=@"+request, "use_csr_values=true", "format=pem_bundle", "ttl=43800h")
+	sign.Env = append(sign.Env, "VAULT_ADDR="+vault.url, "VAULT_TOKEN=root")
+	chain := harness.Output(t, sign)
 	f.cli("ca", "complete", "kubernetes", harness.WriteFile(t, request+".crt", chain))
 	f.cli("ca", "rotation", "status", "kubernetes", "--watch")
 	writer.StopAndCheck()
@@ -95,10 +97,10 @@ type vault struct {
 
 func startVault(t *testing.T) vault {
 	address := harness.FreeAddress(t)
-	v := vault{t, "http://" + address + "/v1/"}
+	v := vault{t, "http://" + address}
 	p := harness.NewProcess(t, "vault", "vault", "server", "-dev", "-dev-no-store-token", "-dev-root-token-id=root", "-dev-listen-address="+address)
 	p.Ready = func() error {
-		_, err := harness.Fetch(nil, "GET", v.url+"sys/mounts", "", "X-Vault-Token", "root")
+		_, err := harness.Fetch(nil, "GET", v.url+"/v1/sys/mounts", "", "X-Vault-Token", "root")
 		return err
 	}
 	p.Start()
@@ -111,7 +113,7 @@ func (v vault) write(path string, body map[string]any) map[string]any {
 	v.t.Helper()
 	request, err := json.Marshal(body)
 	harness.Check(v.t, err)
-	text, err := harness.Fetch(nil, "POST", v.url+path, string(request), "X-Vault-Token", "root")
+	text, err := harness.Fetch(nil, "POST", v.url+"/v1/"+path, string(request), "X-Vault-Token", "root")
 	harness.Check(v.t, err)
 	var reply struct{ Data map[string]any }
 	if text != "" {
@@ -120,16 +122,12 @@ func (v vault) write(path string, body map[string]any) map[string]any {
 	return reply.Data
 }
 
-// signIntermediate returns the certificate and then the root.
-func (v vault) signIntermediate(csr any) string {
-	reply := v.write("root/root/sign-intermediate", map[string]any{"csr": csr, "use_csr_values": true, "ttl": "43800h"})
-	return fmt.Sprintf("%s\n%s\n", reply["certificate"], reply["issuing_ca"])
-}
-
 // siblingAdministrator is a system:masters certificate from another intermediate of the same root, with its whole chain.
 func (v vault) siblingAdministrator() tls.Certificate {
 	v.write("sys/mounts/sibling", map[string]any{"type": "pki"})
-	chain := v.signIntermediate(v.write("sibling/intermediate/generate/internal", map[string]any{"common_name": "Sibling", "key_type": "ec"})["csr"])
+	request := v.write("sibling/intermediate/generate/internal", map[string]any{"common_name": "Sibling", "key_type": "ec"})
+	signed := v.write("root/root/sign-intermediate", map[string]any{"csr": request["csr"], "use_csr_values": true, "ttl": "43800h"})
+	chain := fmt.Sprintf("%s\n%s\n", signed["certificate"], signed["issuing_ca"])
 	v.write("sibling/intermediate/set-signed", map[string]any{"certificate": chain})
 	v.write("sibling/roles/admin", map[string]any{"allow_any_name": true, "organization": "system:masters", "key_type": "ec"})
 	leaf := v.write("sibling/issue/admin", map[string]any{"common_name": "admin", "ttl": "1h"})
