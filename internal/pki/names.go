@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+	"unicode/utf8"
 
 	"golang.org/x/net/idna"
 )
@@ -47,9 +48,11 @@ func normaliseHost(name string) (string, error) {
 	if len(name) > 1024 {
 		return "", errors.New("it is longer than 253 characters")
 	}
+	// ToASCII would encode a broken byte as U+FFFD.
+	broken := !utf8.ValidString(name)
 	name, err := hosts.ToASCII(name)
 	switch {
-	case err != nil:
+	case err != nil || broken:
 		return "", errors.New("only letters, digits, hyphens and dots are allowed")
 	case len(name) > 253:
 		return "", errors.New("it is longer than 253 characters")

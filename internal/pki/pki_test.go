@@ -120,7 +120,7 @@ func TestHostsHaveOneSpelling(t *testing.T) {
 	for text, want := range map[string]string{
 		"DB1.Example.COM.": "db1.example.com", "bücher.example": "xn--bcher-kva.example", "*.Example.com": "*.example.com",
 		"::ffff:192.0.2.1": "192.0.2.1", "[2001:DB8:0::1]": "2001:db8::1",
-		"a..b": "", "-a.example": "", "a.*.example": "", "192.0.2.256": "", "a b": "", "fe80::1%eth0": "", strings.Repeat("a", 64): "",
+		"a..b": "", "0\xc30": "", "-a.example": "", "a.*.example": "", "192.0.2.256": "", "a b": "", "fe80::1%eth0": "", strings.Repeat("a", 64): "",
 	} {
 		if got, err := ParseHost(text); got != want || (err == nil) != (want != "") {
 			t.Errorf("%q: got %q, %v; want %q", text, got, err, want)

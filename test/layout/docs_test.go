@@ -10,7 +10,7 @@ import (
 
 	"github.com/getkin/kin-openapi/openapi3"
 
-	"caserver/internal/api"
+	"caserver/internal/edge"
 	"caserver/internal/problem"
 	"caserver/openapi"
 )
@@ -43,7 +43,7 @@ func hasRows(t *testing.T, page, pattern string, wanted []string) {
 func TestEveryErrorCodeIsDocumentedWithItsStatus(t *testing.T) {
 	var rows []string
 	for _, match := range regexp.MustCompile(`Code = "(\w+)"`).FindAllStringSubmatch(read(t, "internal/problem/problem.go"), -1) {
-		rows = append(rows, fmt.Sprintf("| `%s` | %d |", match[1], api.StatusOf(problem.Code(match[1]))))
+		rows = append(rows, fmt.Sprintf("| `%s` | %d |", match[1], edge.StatusOf(problem.Code(match[1]))))
 	}
 	hasRows(t, "docs/errors.md", "\\| `\\w+` \\| \\d", rows)
 }

@@ -14,6 +14,7 @@ var layers = [][]string{
 	{"cli"},
 	{"server"},
 	{"api", "console"},
+	{"edge"},
 	{"registry", "issuance", "revocation", "rotation", "inventory"},
 	{"access"},
 	{"signer"},
@@ -21,14 +22,14 @@ var layers = [][]string{
 	{"policy"},
 	{"agent", "kubesigner"},
 	{"kubeadm", "client"},
-	{"pki", "problem", "localpg"},
+	{"pki", "problem", "localpg", "backup"},
 	{"openapi", "migrations"},
 }
 
 // onlyIn says which packages may import a library, or a package of ours, directly.
 var onlyIn = map[string][]string{
 	"github.com/jackc/pgx": {"store", "localpg"},
-	"k8s.io/":              {"kubesigner"},
+	"k8s.io/":              {"kubesigner", "cmd/kube-signer"},
 	"caserver/client":      {"cli", "agent", "kubeadm", "kubesigner"},
 }
 
