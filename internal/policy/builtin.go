@@ -102,5 +102,5 @@ func (c *Cluster) BuiltIns() []*Profile {
 // reservedSubject reports whether Kubernetes or a built-in profile gives meaning to a CN or O.
 func reservedSubject(name string) bool {
 	name = strings.ToLower(strings.TrimSpace(name))
-	return strings.HasPrefix(name, "system:") || slices.ContainsFunc(builtIns, func(p Profile) bool { return p.commonName == name })
+	return strings.HasPrefix(name, "system:") || slices.ContainsFunc(builtIns, func(p Profile) bool { return name != "" && p.commonName == name })
 }

@@ -4,6 +4,7 @@ package controlplane
 
 import (
 	"crypto/tls"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -17,6 +18,7 @@ func TestControlPlaneRunsOnCertificatesFromCurlAndOpenSSL(t *testing.T) {
 	}})
 	server := harness.StartServer(t)
 	c.FillWithCurl(server)
+	user := signUser(t, server, "on-call@example.com")
 	// A cluster depends on the service only to renew.
 	server.Stop()
 	c.Start()
@@ -44,13 +46,17 @@ func TestControlPlaneRunsOnCertificatesFromCurlAndOpenSSL(t *testing.T) {
 		t.Error("etcd accepts a client of the kubernetes CA")
 	}
 
-	for file, user := range map[string]string{
+	for file, name := range map[string]string{
 		"admin.conf": "kubernetes-admin", "kubelet.conf": "system:node:cp1", "scheduler.conf": "system:kube-scheduler",
 	} {
 		got := harness.Output(t, cp2.Kubectl("--kubeconfig", cp1.Path(file), "auth", "whoami", "-o", "jsonpath={.status.userInfo.username}"))
-		if got != user {
-			t.Errorf("%s logs in as %q, want %q", file, got, user)
+		if got != name {
+			t.Errorf("%s logs in as %q, want %q", file, got, name)
 		}
+	}
+
+	if got := whoAmI(t, cp1, []tls.Certificate{user}); !strings.Contains(got, `"on-call@example.com"`) {
+		t.Errorf("a user certificate is taken as: %s", got)
 	}
 
 	proxy, err := tls.LoadX509KeyPair(cp1.Path("pki/front-proxy-client.crt"), cp1.Path("pki/front-proxy-client.key"))
@@ -60,13 +66,23 @@ func TestControlPlaneRunsOnCertificatesFromCurlAndOpenSSL(t *testing.T) {
 	}
 }
 
-func whoAmI(t *testing.T, n *harness.Node, certificates []tls.Certificate, header, value string) string {
+func signUser(t *testing.T, server *harness.Server, name string) tls.Certificate {
+	t.Helper()
+	keyFile := filepath.Join(t.TempDir(), "user.key")
+	csr := harness.Run(t, "openssl", "req", "-new", "-newkey", "ed25519", "-nodes", "-subj", "/CN="+name, "-keyout", keyFile)
+	certificate := harness.Output(t, server.Curl("/v1/clusters/prod/sign/user", "--oauth2-bearer", server.Token, "--data-raw", csr))
+	pair, err := tls.X509KeyPair([]byte(certificate), harness.ReadFile(t, keyFile))
+	harness.Check(t, err)
+	return pair
+}
+
+func whoAmI(t *testing.T, n *harness.Node, certificates []tls.Certificate, headers ...string) string {
 	t.Helper()
 	roots, err := pki.ParsePool(harness.ReadFile(t, n.Path("pki/ca.crt")))
 	harness.Check(t, err)
 	reply, err := harness.Fetch(&tls.Config{RootCAs: roots, Certificates: certificates},
 		"POST", n.APIURL()+"/apis/authentication.k8s.io/v1/selfsubjectreviews",
-		`{"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}`, "Content-Type", "application/json", header, value)
+		`{"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}`, append(headers, "Content-Type", "application/json")...)
 	harness.Check(t, err)
 	return reply
 }
