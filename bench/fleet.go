@@ -1,0 +1,176 @@
+package main
+
+import (
+	"crypto"
+	"errors"
+	"math/rand/v2"
+	"runtime"
+	"time"
+
+	"caserver/client"
+	"caserver/internal/pki"
+	"caserver/internal/policy"
+	"caserver/openapi"
+)
+
+const (
+	fleetSize = 5000
+	// heartbeat is how often an agent reports though nothing has changed.
+	heartbeat = 5 * time.Minute
+)
+
+var workerProfiles = []string{policy.NodeProfile, policy.KubeletProfile, policy.KubeletServingProfile}
+
+// A node makes the calls of a worker's agent, and keeps in memory what that would write to files.
+type node struct {
+	lab    *lab
+	name   string
+	client *client.Client
+	key    crypto.Signer
+	// csrs and issuers are by profile.
+	csrs, issuers map[string]string
+	etag          string
+	pace          time.Duration
+	report        openapi.Report
+}
+
+func (l *lab) newNode(name string) *node {
+	n := &node{lab: l, name: name, csrs: map[string]string{}, issuers: map[string]string{}, report: openapi.Report{Agent: "bench", Certificates: map[string]string{}}}
+	n.makeKeys()
+	return n
+}
+
+func (n *node) makeKeys() {
+	for _, profile := range workerProfiles {
+		csr, key := newCSR("")
+		if n.csrs[profile] = string(csr); profile == policy.NodeProfile {
+			n.key = key
+		}
+	}
+}
+
+func (n *node) obtain(through *client.Client, profile string) *openapi.SignResult {
+	result := must(through.Sign(n.lab.ctx, mainCluster, profile, openapi.SignRequest{CSR: n.csrs[profile]}))
+	if result.Status != openapi.SignStatusIssued {
+		fail("%s's request for %s is %s", n.name, profile, result.Status)
+	}
+	n.report.Certificates[profile] = result.Serial
+	return result
+}
+
+func (n *node) enrol(s *service, token string) {
+	first := s.as(client.Config{Token: token})
+	defer first.Close()
+	for _, profile := range workerProfiles {
+		if result := n.obtain(first, profile); profile == policy.NodeProfile {
+			n.client = s.as(client.Config{Certificate: new(identity(result, n.key))})
+		}
+	}
+}
+
+// poll follows a changed assignment: it trusts the bundles, renews what another generation now signs, and reports.
+func (n *node) poll() {
+	assignment, etag, err := n.client.PollAssignment(n.lab.ctx, mainCluster, n.name, n.etag)
+	if check(err); assignment == nil {
+		return
+	}
+	n.etag, n.pace, n.report.Trusts = etag, time.Duration(assignment.PollSeconds)*time.Second, nil
+	active := map[string]string{}
+	for _, ca := range assignment.CAs {
+		first := len(n.report.Trusts)
+		for _, certificate := range must(pki.ParseCertificates([]byte(ca.Bundle))) {
+			n.report.Trusts = append(n.report.Trusts, pki.Fingerprint(certificate.Raw))
+		}
+		active[ca.Name] = n.report.Trusts[first]
+	}
+	for _, profile := range assignment.Profiles {
+		if had := n.issuers[profile.Name]; had != "" && had != active[profile.CA] {
+			n.obtain(n.client, profile.Name)
+		}
+		n.issuers[profile.Name] = active[profile.CA]
+	}
+	n.sendReport()
+}
+
+func (n *node) sendReport() { check(n.client.PostReport(n.lab.ctx, mainCluster, n.name, n.report)) }
+
+// sweep has every node poll once, without waiting for its turn, on a connection of its own.
+func (l *lab) sweep(nodes []*node) {
+	l.each(len(nodes), 64, func(i int) {
+		defer nodes[i].client.Close()
+		nodes[i].poll()
+	})
+}
+
+func (l *lab) simulateFleet() {
+	s := l.serve(l.folder())
+	s.addCluster(mainCluster, openapi.KeyTypeP256)
+	l.verdicts.add("Register 5,000 nodes, 16 at a time", "none", span(s.addWorkers(mainCluster, fleetSize)), "")
+	nodes, tokens := make([]*node, fleetSize), make([]string, fleetSize)
+	l.each(fleetSize, runtime.NumCPU(), func(i int) { nodes[i] = l.newNode(nodeName(mainCluster, i)) })
+	l.verdicts.add("Make their 5,000 tokens", "none", span(l.each(fleetSize, 16, func(i int) {
+		tokens[i] = s.newToken(openapi.TokenSpec{Role: openapi.RoleEnroll, Cluster: mainCluster, Node: nodes[i].name})
+	})), "")
+	l.judgeTime("5,000 nodes enrol: three certificates and a new connection each", l.each(fleetSize, 64, func(i int) { nodes[i].enrol(s, tokens[i]) }), 10*time.Second)
+
+	// The service sets the pace by the number of agents, which it counts every few seconds.
+	l.sweep(nodes)
+	for pace := time.Duration(0); pace != nodes[0].pace; nodes[0].poll() {
+		pace = nodes[0].pace
+		l.sleep(11 * time.Second)
+	}
+	l.sweep(nodes)
+	l.watchPolling(s, nodes)
+	l.rotate(s, nodes)
+}
+
+// watchPolling starts every node at a random point of its cycles, so the load is steady from the first moment.
+func (l *lab) watchPolling(s *service, nodes []*node) {
+	var spent cost
+	account, began := meter(s.process, s.db, &spent), time.Now()
+	l.each(len(nodes), len(nodes), func(i int) {
+		n := nodes[i]
+		poll, report := rand.N(n.pace), rand.N(heartbeat)
+		for min(poll, report) < l.poll {
+			l.sleep(min(poll, report) - time.Since(began))
+			if n.poll(); report <= poll {
+				n.sendReport()
+				report += heartbeat
+			} else {
+				poll += n.pace
+			}
+		}
+	})
+	account()
+	server, postgres := spent.server.Seconds()/l.poll.Seconds(), spent.postgres.Seconds()/l.poll.Seconds()
+	l.judge("5,000 polling agents", "under 0.1 of a core", server+postgres < 0.1,
+		"%.3f in the service and %.3f in Postgres, polling every %s; %d MB", server, postgres, span(nodes[0].pace), s.process.megabytes())
+}
+
+// rotate replaces the kubernetes CA with nodes that act at once, so its whole time bounds the service's share.
+func (l *lab) rotate(s *service, nodes []*node) {
+	l.each(len(nodes), runtime.NumCPU(), func(i int) { nodes[i].makeKeys() })
+	began := time.Now()
+	status := must(s.StartRotation(l.ctx, mainCluster, policy.KubernetesCA, openapi.RotationSpec{}))
+	var slowest time.Duration
+	for status.Phase != openapi.PhaseDone {
+		var times []time.Duration
+		for range l.rounds {
+			asked := time.Now()
+			must(s.GetRotation(l.ctx, mainCluster, policy.KubernetesCA))
+			times = append(times, time.Since(asked))
+		}
+		slowest = max(slowest, median(times))
+		l.sweep(nodes)
+		phase := status.Phase
+		l.await("the rotation's next step", func() error {
+			l.sleep(200 * time.Millisecond)
+			if status = must(s.GetRotation(l.ctx, mainCluster, policy.KubernetesCA)); status.Phase == phase {
+				return errors.New(status.Next)
+			}
+			return nil
+		})
+	}
+	l.judgeTime("Replace a CA of 5,000 nodes, their own work included", time.Since(began), time.Minute)
+	l.judgeTime("Its status call, in the slowest phase", slowest, 100*time.Millisecond)
+}

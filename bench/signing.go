@@ -1,0 +1,147 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"log"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"caserver/openapi"
+)
+
+const (
+	// signingNodes is how many nodes take turns in a database that is otherwise empty.
+	signingNodes = 1000
+	rsaCluster   = "rsa"
+)
+
+// The loads, which begin the contestants' names.
+const (
+	many      = "P-256, 64 clients"
+	few       = "P-256, few clients"
+	single    = "P-256, 1 client"
+	handshake = "New TLS each, 16 clients"
+	withRSA   = "RSA-2048 CA, 64 clients"
+)
+
+// signingService starts a service that has issued nothing.
+func (l *lab) signingService() *service {
+	s := l.serve(l.folder())
+	s.addCluster(mainCluster, openapi.KeyTypeP256)
+	s.addWorkers(mainCluster, signingNodes)
+	return s
+}
+
+// A field is the contestants of one run, in order.
+type field []*contestant
+
+// best returns the fastest of the contestants with the given names, or nil if none ran.
+func (f field) best(names ...string) *contestant {
+	chosen := slices.DeleteFunc(slices.Clone(f), func(c *contestant) bool { return !slices.Contains(names, c.name) })
+	if len(chosen) == 0 {
+		return nil
+	}
+	return slices.MaxFunc(chosen, func(a, b *contestant) int { return cmp.Compare(a.rate(), b.rate()) })
+}
+
+// enterField starts only the programs that a chosen contestant needs.
+func (l *lab) enterField() (f field) {
+	chosen := must(regexp.Compile(l.match))
+	enter := func(load, who string, clients int, api func() signingAPI) {
+		if name := load + ": " + who; chosen.MatchString(name) {
+			f = append(f, &contestant{signingAPI: api(), name: name, clients: clients, reconnect: load == handshake})
+		}
+	}
+	empty, peers := sync.OnceValue(l.signingService), sync.OnceValue(l.preparePeers)
+	mount := sync.OnceValue(func() func(openapi.KeyType) signingAPI { return peers().startVault() })
+	builtIn := func() signingAPI { return empty().builtIn(mainCluster, signingNodes) }
+	vault := sync.OnceValue(func() signingAPI { return mount()(openapi.KeyTypeP256) })
+	cfssl := sync.OnceValue(func() signingAPI { return peers().startCfssl(openapi.KeyTypeP256) })
+	cfsslRSA := sync.OnceValue(func() signingAPI { return peers().startCfssl(openapi.KeyTypeRSA2048) })
+
+	enter(many, "caserver, built-in profile", 64, builtIn)
+	enter(many, "caserver, a million stored", 64, func() signingAPI { return l.serveMillion().everyNode() })
+	enter(many, "caserver, 2 ms from Postgres", 64, func() signingAPI { return empty().distantReplica().builtIn(mainCluster, signingNodes) })
+	enter(many, "caserver, custom profile", 64, func() signingAPI { return empty().custom() })
+	enter(many, "Vault", 64, vault)
+	enter(many, "cfssl", 64, cfssl)
+	enter(few, "cfssl, 4", 4, cfssl)
+	enter(few, "cfssl, 2", 2, cfssl)
+	enter(single, "caserver", 1, builtIn)
+	enter(single, "Vault", 1, vault)
+	enter(single, "cfssl", 1, cfssl)
+	enter(handshake, "caserver, token", 16, builtIn)
+	enter(handshake, "caserver, client certificate", 16, func() signingAPI { return empty().byCertificate(signingNodes) })
+	enter(handshake, "Vault", 16, vault)
+	enter(handshake, "cfssl", 16, cfssl)
+	enter(withRSA, "caserver", 64, func() signingAPI {
+		empty().addCluster(rsaCluster, openapi.KeyTypeRSA2048)
+		empty().addWorkers(rsaCluster, signingNodes)
+		return empty().builtIn(rsaCluster, signingNodes)
+	})
+	enter(withRSA, "Vault", 64, func() signingAPI { return mount()(openapi.KeyTypeRSA2048) })
+	enter(withRSA, "cfssl", 64, cfsslRSA)
+	return f
+}
+
+// compareSigning gives every contestant a turn in each round, so that a machine's changing mood treats all alike.
+func (l *lab) compareSigning() {
+	f := l.enterField()
+	counts := make([]int, len(f))
+	for i, c := range f {
+		// The warm-up lets every node ask once.
+		if c.run(l, signingNodes); strings.HasSuffix(c.name, "a million stored") {
+			c.run(l, seededNodes)
+			l.verdicts.add("Each of 50,000 nodes' first request after a start", "none", number(c.rates[1])+" a second", "")
+		}
+		counts[i] = max(c.clients, int(slices.Max(c.rates)*l.round.Seconds()))
+		c.forget()
+	}
+	for round := range l.rounds {
+		log.Println("round", round+1)
+		for i, c := range f {
+			c.run(l, counts[i])
+			counts[i] = max(c.clients, int(c.rate()*l.round.Seconds()))
+		}
+	}
+
+	var rows table
+	acknowledged := 0
+	for _, c := range f {
+		acknowledged += c.audit(l)
+		each := func(d time.Duration) string { return fmt.Sprint(d.Microseconds() / int64(len(c.latencies))) }
+		rows.add(c.name, number(c.rate()), number(slices.Min(c.rates))+" to "+number(slices.Max(c.rates)), span(c.p99()),
+			each(c.cost.server), each(c.cost.postgres), each(c.cost.generator), fmt.Sprint(c.server.megabytes()))
+	}
+	rows.print("Signing", "Case", "Certificates a second", "Range", "p99", "Server µs", "Postgres µs", "Generator µs", "MB")
+	fmt.Printf("\nAll %s acknowledged certificates are in their databases, and one in %d was verified.\n", number(acknowledged), verifyEvery)
+	l.judgeSigning(f)
+}
+
+func (l *lab) judgeSigning(f field) {
+	compare := func(name, rival string, factor float64, rivals ...string) {
+		if ours, theirs := f.best(name), f.best(rivals...); ours != nil && theirs != nil {
+			ratio := ours.rate() / theirs.rate()
+			l.judge(name, fmt.Sprintf("%gx %s", factor, rival), ratio >= factor, "%.2fx", ratio)
+		}
+	}
+	builtIn := many + ": caserver, built-in profile"
+	for _, name := range []string{builtIn, many + ": caserver, custom profile"} {
+		compare(name, "cfssl at its best", 3, many+": cfssl", few+": cfssl, 4", few+": cfssl, 2", single+": cfssl")
+		compare(name, "Vault", 4, many+": Vault")
+		if c := f.best(name); c != nil {
+			l.judge(name, "5,000 a second, p99 under 25 ms", c.rate() >= 5000 && c.p99() < 25*time.Millisecond, "%s, %s", number(c.rate()), span(c.p99()))
+		}
+	}
+	compare(single+": caserver", "cfssl", 1, single+": cfssl")
+	compare(single+": caserver", "Vault", 2, single+": Vault")
+	compare(handshake+": caserver, token", "Vault", 2, handshake+": Vault")
+	compare(handshake+": caserver, client certificate", "Vault", 2, handshake+": Vault")
+	compare(withRSA+": caserver", "Vault", 2, withRSA+": Vault")
+	compare(many+": caserver, a million stored", "the empty rate", 0.8, builtIn)
+	compare(many+": caserver, 2 ms from Postgres", "the local rate", 0.7, builtIn)
+}
