@@ -65,7 +65,7 @@ func (t *tour) walkCommands() {
 		service openapi
 		cluster list
 		cluster show prod
-		cluster update prod --extra-name HOST
+		cluster update prod --extra-name k8s.corp.example
 		cluster admission prod --nodeclient auto
 		certificate list
 		expiry
