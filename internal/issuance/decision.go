@@ -53,7 +53,7 @@ type decision struct {
 }
 
 // plain reports whether the certificate is all there is to store, and the gate can check all that it rests on.
-func (d *decision) plain() bool { return d.waits == "" && !d.joins && !d.bootstraps }
+func (d *decision) plain() bool { return d.waits == "" && !d.joins && !d.bootstraps && d.repeat == nil }
 
 func (d *decision) requester() string { return cmp.Or(d.onBehalfOf, d.caller.Name) }
 

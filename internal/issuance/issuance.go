@@ -76,8 +76,6 @@ func (s *Service) Sign(ctx context.Context, caller *access.Caller, r Request) (*
 		return nil, err
 	case r.DryRun:
 		return &openapi.SignResult{Status: openapi.SignStatusDryRun, Plan: d.describe(), Warnings: d.plan.Warnings()}, nil
-	case d.repeat != nil:
-		return d.result(d.repeat), nil
 	case d.plain():
 		if result, err := s.share(ctx, d); !errors.Is(err, store.ErrStale) {
 			return result, err

@@ -65,6 +65,9 @@ func (s *Store) Change(ctx context.Context, by Actor, cluster string, change fun
 			return NoCluster(cluster)
 		}
 		tx.clusterID = c.ID
+		// A change that finds its work done may be seeing a commit that no standby has yet. Only a transaction
+		// that writes waits for the standby, and so for all that came before it.
+		tx.closing.Queue("UPDATE clusters SET created_at = created_at WHERE id = $1 AND pg_current_xact_id_if_assigned() IS NULL", c.ID)
 		return change(tx, c)
 	})
 }

@@ -57,6 +57,9 @@ func (s *Store) check(ctx context.Context) error {
 	if readOnly {
 		s.reconnect()
 	}
+	if err != nil && ctx.Err() != nil {
+		s.sockets.cut()
+	}
 	if why != "" || time.Now().UnixNano() < s.fullUntil.Load() {
 		return errUnavailable
 	}

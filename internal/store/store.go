@@ -42,6 +42,7 @@ type Store struct {
 	pool   *pgxpool.Pool
 	// reserved serves the shared commit and the health check, so that slow reads starve neither.
 	reserved *pgxpool.Pool
+	sockets  sockets
 	hints    *Hints
 	queue    chan *queued
 
@@ -60,6 +61,7 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 	}
 	s := &Store{config: config, queue: make(chan *queued, QueueBound)}
 	s.hints = newHints(s)
+	s.sockets.timeout, poolConfig.ConnConfig.DialFunc = poolConfig.ConnConfig.ConnectTimeout, s.sockets.dial
 	if s.pool, err = pgxpool.NewWithConfig(ctx, poolConfig.Copy()); err != nil {
 		return nil, errors.New("the database URL's pool settings are not valid; leave them out")
 	}
