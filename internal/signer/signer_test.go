@@ -71,7 +71,7 @@ func TestASealedKeyOpensOnlyInItsOwnRowUnderItsOwnMasterKey(t *testing.T) {
 func TestMasterKeyFileReadsAsEditorsSaveIt(t *testing.T) {
 	master := NewMasterKey()
 	row, text := sealed(t, master), strings.TrimSpace(string(master))
-	for _, content := range []string{text, text + "\r\n", "\ufeff" + text + "\n\n", "# production\n  " + text + " \n", string(NewMasterKey()) + text} {
+	for _, content := range []string{text, text + "\r\n", "\ufeff" + text + "\n\n", "# production\r" + text, "# production\n  " + text + " \n", string(NewMasterKey()) + text} {
 		if s, err := open(t, []byte(content)); err != nil {
 			t.Error(err)
 		} else if _, err := s.KeyOf(row()); err != nil {

@@ -130,6 +130,9 @@ func (s *Store) commit(ctx context.Context, rows []*queued) {
 	for tries := 0; (sqlState(err) == "23505" || sqlState(err) == "40P01") && tries < 3; tries++ {
 		err = s.tryCommit(ctx, rows)
 	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		s.cannotStore("a commit did not end in time; check the synchronous standby, the disk, and what holds locks")
+	}
 	err = s.fault(err)
 	if err != nil && problem.CodeOf(err) != problem.Unavailable && len(rows) > 1 {
 		// The database rejects some row, which must not fail the others.

@@ -17,8 +17,8 @@ import (
 
 const (
 	checkTimeout = 3 * time.Second
-	// fullFor is how long a write that found no space keeps the service unready.
-	fullFor = 5 * time.Second
+	// unreadyFor is how long a write that found no space, or never ended, keeps the service unready.
+	unreadyFor = 5 * time.Second
 )
 
 var errUnavailable = problem.New(problem.Unavailable, "the service cannot use its database now. Try again shortly; if this lasts, see the service's log.")
@@ -60,7 +60,7 @@ func (s *Store) check(ctx context.Context) error {
 	if err != nil && ctx.Err() != nil {
 		s.sockets.cut()
 	}
-	if why != "" || time.Now().UnixNano() < s.fullUntil.Load() {
+	if why != "" || time.Now().UnixNano() < s.unreadyUntil.Load() {
 		return errUnavailable
 	}
 	return nil
@@ -100,9 +100,7 @@ func (s *Store) fault(err error) error {
 	case state == "22021" || state == "22P05":
 		return problem.New(problem.BadRequest, "the request holds a NUL or bytes that are not UTF-8; remove them")
 	case class == "53" || class == "58":
-		if now := time.Now(); s.fullUntil.Swap(now.Add(fullFor).UnixNano()) < now.UnixNano() {
-			s.config.Log.Error("the database cannot store a change", "cause", cause(err))
-		}
+		s.cannotStore(cause(err))
 	case class == "40" || state == "55P03" || state == "57014":
 	case class == "08" || class == "57" || class == "25" || broken(err):
 		s.reconnect()
@@ -112,6 +110,13 @@ func (s *Store) fault(err error) error {
 		return fmt.Errorf("a database statement failed with SQLSTATE %s", state)
 	}
 	return errUnavailable
+}
+
+// cannotStore notes a failure that the health check, which only reads, would not see.
+func (s *Store) cannotStore(why string) {
+	if now := time.Now(); s.unreadyUntil.Swap(now.Add(unreadyFor).UnixNano()) < now.UnixNano() {
+		s.config.Log.Error("the database cannot store a change", "cause", why)
+	}
 }
 
 func sqlState(err error) string {

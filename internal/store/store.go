@@ -46,11 +46,11 @@ type Store struct {
 	hints    *Hints
 	queue    chan *queued
 
-	checking   singleflight.Group
-	away       atomic.Bool
-	fullUntil  atomic.Int64
-	stop       context.CancelFunc
-	background sync.WaitGroup
+	checking     singleflight.Group
+	away         atomic.Bool
+	unreadyUntil atomic.Int64
+	stop         context.CancelFunc
+	background   sync.WaitGroup
 }
 
 // Open connects, and brings the schema up to date.

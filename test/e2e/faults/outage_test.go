@@ -118,6 +118,10 @@ func TestARepeatedRequestIsAcknowledgedOnlyOnceTheStandbyHasIt(t *testing.T) {
 		harness.Eventually(t, name, func() error { return call(t.Context()) })
 		standby.kill()
 	}
+	if _, err := r.Client.Sign(t.Context(), "prod", "etcd-peer", newRequest()); client.Code(err) != "unavailable" {
+		t.Errorf("signing with no standby gave: %v", err)
+	}
+	awaitUnready(t, r)
 }
 
 func TestAFullDiskGivesErrorsAndNoDamage(t *testing.T) {
