@@ -109,7 +109,7 @@ func (c *controller) work(ctx context.Context, store cache.Store) bool {
 		c.queue.AddRateLimited(name)
 		return true
 	case waits:
-		c.queue.AddAfter(name, recheckAfter(time.Since(r.CreationTimestamp.Time)))
+		c.queue.AddAfter(name, recheckAfter(nextStep(r), time.Since(r.CreationTimestamp.Time)))
 	default:
 		// Whoever wrote last, the watch brings the new version back here.
 		c.status.settle(name)

@@ -160,9 +160,15 @@ func refusal(err error) *reason {
 }
 
 // recheckAfter says when to look again at a request that waits for an operator. A kubelet abandons its
-// request after 15 minutes and makes another, while the old one stays for a day.
-func recheckAfter(age time.Duration) time.Duration {
-	if age > 15*time.Minute {
+// request after 15 minutes and makes another, while the old one stays for a day. Each look at a request that
+// is still to be approved is a refusal in the service's audit trail, so those thin out faster.
+func recheckAfter(next step, age time.Duration) time.Duration {
+	switch abandoned := age > 15*time.Minute; {
+	case next == approve && abandoned:
+		return age
+	case next == approve:
+		return min(max(age/2, time.Second), time.Minute)
+	case abandoned:
 		return 5 * time.Minute
 	}
 	return min(max(age/20, time.Second), 15*time.Second)

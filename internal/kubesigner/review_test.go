@@ -190,8 +190,18 @@ func TestWaitingRequestsAreLookedAtLessAsTheyAge(t *testing.T) {
 	for age, want := range map[time.Duration]time.Duration{
 		-time.Hour: time.Second, 0: time.Second, time.Minute: 3 * time.Second, 14 * time.Minute: 15 * time.Second, time.Hour: 5 * time.Minute,
 	} {
-		if got := recheckAfter(age); got != want {
+		if got := recheckAfter(sign, age); got != want {
 			t.Errorf("at age %v: %v, want %v", age, got, want)
 		}
+	}
+}
+
+func TestAnUnapprovableRequestDoesNotFloodTheAuditTrail(t *testing.T) {
+	looks := 0
+	for age := time.Duration(0); age < 24*time.Hour; age += recheckAfter(approve, age) {
+		looks++
+	}
+	if looks > 40 {
+		t.Errorf("%d looks in the day that Kubernetes keeps it", looks)
 	}
 }
