@@ -106,9 +106,13 @@ func TestEachDeploymentNeedsItsDatabaseAndThenServes(t *testing.T) {
 			server.Env = env
 			server.Ready = func() error { return caserver(healthcheck...).Run() }
 			server.Start()
-			// These are the commands that the docs and up.sh run inside the container.
+			// These are the commands that the docs and up.sh run beside the server.
 			harness.Output(t, caserver("service", "trust"))
-			token := harness.Output(t, caserver("recover-admin"))
+			recovery := caserver("recover-admin")
+			if name == "systemd" {
+				recovery.Args = append(recovery.Args, "--master-key-file", dir+"/master.key")
+			}
+			token := harness.Output(t, recovery)
 			harness.Output(t, caserver("token", "create", "viewer", "--token", strings.TrimSpace(token)))
 		})
 	}

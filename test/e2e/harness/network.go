@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 )
@@ -28,6 +29,9 @@ func freePort(t testing.TB, ip string, preferred int) int {
 	t.Helper()
 	port := preferred
 	Eventually(t, "a free port", func() error {
+		// A child that a parallel test forks now would hold the port until it has called exec.
+		syscall.ForkLock.RLock()
+		defer syscall.ForkLock.RUnlock()
 		listener, err := net.Listen("tcp", hostPort(ip, port))
 		if err != nil {
 			port = unprivilegedPort()
