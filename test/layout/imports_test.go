@@ -15,14 +15,14 @@ var layers = [][]string{
 	{"server"},
 	{"api", "console"},
 	{"edge"},
-	{"registry", "issuance", "revocation", "rotation", "inventory"},
+	{"registry", "issuance", "revocation", "rotation", "inventory", "backup"},
 	{"access"},
 	{"signer"},
 	{"store"},
 	{"policy"},
 	{"agent", "kubesigner"},
 	{"kubeadm", "client"},
-	{"pki", "problem", "localpg", "backup"},
+	{"pki", "problem", "localpg"},
 	{"openapi", "migrations"},
 }
 
