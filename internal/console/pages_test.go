@@ -166,7 +166,7 @@ func TestBadAddressesNameTheirFault(t *testing.T) {
 		"/ui/clusters/data/nodes?cursor=x":    "Cursor is not one",
 		"/ui/clusters/data/nodes?name=%00":    "NUL",
 		"/ui/certificates/zz":                 "is not a serial",
-		"/ui/certificates?expires_within=x":   "Expires_within",
+		"/ui/certificates?expires_within=x":   "expires_within",
 		"/ui/certificates?q=%00":              "cannot be printed",
 		"/ui/expiry?from=soon":                "is not a time",
 		"/ui/expiry?show=all&cluster=nothing": "upcoming",

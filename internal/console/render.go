@@ -64,7 +64,7 @@ func link(path string, pairs ...string) string {
 // parseTemplates makes one set for each page, since each defines its own "main".
 func parseTemplates(now func() time.Time) map[string]*template.Template {
 	shared := template.Must(template.New("").Funcs(template.FuncMap{
-		"link": link, "command": command, "number": number, "count": count, "sentence": sentence, "join": strings.Join,
+		"link": link, "command": command, "number": number, "count": count, "sentence": sentence, "join": strings.Join, "split": strings.Split,
 		"date": date, "moment": moment, "stamp": stamp, "finding": describeFinding, "trust": describeTrust,
 		"list":      func(values ...any) []any { return values },
 		"relative":  func(t time.Time) string { return relative(t, now()) },

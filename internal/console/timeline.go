@@ -92,7 +92,7 @@ func drawTimeline(survey *inventory.Survey, s span, cluster string, now time.Tim
 		x, from, until := share(i, s.Steps), slot.Start, slot.Start.Add(s.Step)
 		if i == 0 {
 			from, t.Ticks = now, []tick{{x, "Now"}}
-		} else if i%s.every == 0 && i+s.every/2 < s.Steps {
+		} else if i%s.every == 0 && i+s.every/2 <= s.Steps {
 			t.Ticks = append(t.Ticks, tick{x, slot.Start.Format(s.layout)})
 		}
 		if t.Total += slot.Count; slot.Count > 0 {

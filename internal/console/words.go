@@ -26,9 +26,9 @@ func count(n int, noun string) string {
 	return number(n) + " " + noun
 }
 
-// sentence gives a capital to a problem's detail, which is written to follow its code.
+// sentence gives a capital to a problem's detail, which is written to follow its code. The name of a field stays as it is.
 func sentence(text string) string {
-	if text == "" || text[0] < 'a' || text[0] > 'z' {
+	if first, _, _ := strings.Cut(text, " "); first == "" || text[0] < 'a' || text[0] > 'z' || strings.Contains(first, "_") {
 		return text
 	}
 	return strings.ToUpper(text[:1]) + text[1:]

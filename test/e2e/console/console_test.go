@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/chromedp/cdproto/emulation"
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 
@@ -44,6 +45,9 @@ func openBrowser(t *testing.T, s *harness.Server) *browser {
 		chromedp.Flag("ignore-certificate-errors-spki-list", base64.StdEncoding.EncodeToString(key[:])),
 	))
 	t.Cleanup(closeBrowser)
+	// Without a window system no page has the focus, so none would take keys as it does for a person.
+	_, err = chromedp.Call(ctx, emulation.SetFocusEmulationEnabled, emulation.SetFocusEmulationEnabledParams{Enabled: true})
+	harness.Check(t, err)
 	return &browser{t, ctx}
 }
 
@@ -100,7 +104,9 @@ func TestViewerFindsAnExpiringCertificateAndWatchesARotation(t *testing.T) {
 
 	b := openBrowser(t, s)
 	messages := chromedp.Console(b.ctx)
-	b.do(chromedp.Navigate(s.URL), chromedp.WaitReady(chromedp.CSS("#token:focus")), chromedp.KeyEvent(viewer.Token))
+	b.do(chromedp.Navigate(s.URL))
+	b.sees("label:focus-within", "Token")
+	b.do(chromedp.KeyEvent(viewer.Token))
 	b.enter()
 	b.sees("h1", "prod is healthy")
 	if seen := b.evaluate("location + document.cookie"); seen != s.URL+"/ui" {
