@@ -56,7 +56,7 @@ func stepsOf(r *openapi.Rotation) []step {
 	steps := []step{
 		{Name: string(openapi.PhasePending), Meaning: fmt.Sprintf("An outside root signs generation %d.", r.To)},
 		{Name: string(openapi.PhaseStaged), Meaning: fmt.Sprintf("Nodes come to trust generation %d.", r.To)},
-		{Name: string(openapi.PhaseActive), Meaning: fmt.Sprintf("Generation %d signs, and holders move to it.", r.To)},
+		{Name: string(openapi.PhaseActive), Meaning: fmt.Sprintf("Generation %d signs; holders renew.", r.To)},
 		{Name: string(openapi.PhaseRetired), Meaning: fmt.Sprintf("Nodes drop generation %d.", r.From)},
 		{Name: string(openapi.PhaseDone), Meaning: fmt.Sprintf("Only generation %d is left.", r.To)},
 	}

@@ -77,7 +77,6 @@ type expiryPage struct {
 type certificatePage struct {
 	Certificate openapi.Certificate
 	Leaf        *x509.Certificate
-	KeyType     string
 	// Issuers go from the top of the chain down.
 	Issuers []*x509.Certificate
 	// History has the holder's newest certificates of the same profile.
@@ -97,7 +96,7 @@ func (c *Console) certificate(ctx context.Context, v *visit) (*view, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := certificatePage{Certificate: *found, Leaf: chain[0], KeyType: pki.KeyType(chain[0].PublicKey), Issuers: chain[1:]}
+	p := certificatePage{Certificate: *found, Leaf: chain[0], Issuers: chain[1:]}
 	slices.Reverse(p.Issuers)
 	p.History, err = c.Inventory.Certificates(ctx, v.caller, openapi.ListCertificatesParams{
 		Cluster: found.Cluster, Profile: found.Profile, Holder: found.Holder, Limit: shownHistory,

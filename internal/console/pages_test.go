@@ -48,7 +48,8 @@ func TestOverviewPutsTheWorstFirstAndLeadsToTheCause(t *testing.T) {
 	b := s.signIn(s.AdminToken)
 	overview := b.get("/ui").says("2 of 3 clusters need attention", "Due for renewal 1 Expired 1 Nodes 3 Agents in trouble 2 of 3 To approve 1",
 		"late 1 expired 0 1 data 1 due 1 silent agent 1 failing agent brief CA due 1 to approve 3 2 system Healthy", "The brief CA of data, on")
-	b.get(overview.link("1 expired")).says("lapsed", "7 days ago").hides("ageing")
+	expired := b.get(overview.link("1 expired")).hides("ageing")
+	b.get(expired.link("lapsed")).says("Expired 7 days ago, and was not replaced")
 	b.get(overview.link("1 due")).says("ageing").hides("young", "lapsed")
 	b.get(overview.link("1 silent agent")).says("broken the disk is full", "Failing", "Silent").hides("fine")
 	b.get(overview.link("1 to approve")).says("patient", "caserver request approve "+waiting.ID+" -c data")

@@ -16,6 +16,7 @@ import (
 
 	"caserver/internal/access"
 	"caserver/internal/inventory"
+	"caserver/internal/pki"
 	"caserver/openapi"
 )
 
@@ -65,7 +66,7 @@ func link(path string, pairs ...string) string {
 func parseTemplates(now func() time.Time) map[string]*template.Template {
 	shared := template.Must(template.New("").Funcs(template.FuncMap{
 		"link": link, "command": command, "number": number, "count": count, "sentence": sentence, "join": strings.Join, "split": strings.Split,
-		"date": date, "moment": moment, "stamp": stamp, "finding": describeFinding, "trust": describeTrust,
+		"date": date, "moment": moment, "stamp": stamp, "finding": describeFinding, "trust": describeTrust, "keyType": pki.KeyType,
 		"list":      func(values ...any) []any { return values },
 		"relative":  func(t time.Time) string { return relative(t, now()) },
 		"urgency":   func(from, to time.Time) inventory.Level { return inventory.Urgency(from, to, now()) },

@@ -70,7 +70,7 @@ async function refresh() {
 async function follow(indicator) {
   indicator.hidden = false;
   for (let took = 0; ;) {
-    await new Promise((resolve) => setTimeout(resolve, Math.min(Math.max(2000, 10 * took), 10000)));
+    await new Promise((resolve) => setTimeout(resolve, Math.min(Math.max(1000, 10 * took), 10000)));
     if (document.hidden) continue;
     const began = performance.now();
     const lost = await refresh().then(() => false, () => true);

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/chromedp/cdproto/emulation"
+	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 
@@ -128,7 +129,10 @@ func TestViewerFindsAnExpiringCertificateAndWatchesARotation(t *testing.T) {
 	b.sees("main", brief.Serial)
 
 	t.Log("so does a search")
-	b.do(chromedp.KeyEvent("/etcd2"))
+	// KeyEvent would type the slash even though the page takes the key for itself.
+	_, err = chromedp.Call(b.ctx, input.DispatchKeyEvent, input.DispatchKeyEventParams{Type: input.DispatchKeyEventTypeKeyDown, Key: "/", Text: "/"})
+	harness.Check(t, err)
+	b.do(chromedp.KeyEvent("etcd2"))
 	b.enter()
 	b.sees("#results", "in 3 days")
 
