@@ -11,8 +11,10 @@ import (
 	"caserver/internal/store"
 )
 
-// The chart's heights, in pixels.
+// The chart's heights are in pixels.
 const (
+	// barShare is how much of its step a bar fills.
+	barShare   = 0.76
 	plotHeight = 132
 	// leastHeight keeps one certificate visible beside thousands.
 	leastHeight = 3
@@ -83,17 +85,18 @@ type tick struct{ X, Label string }
 type rule struct{ Y, Value int }
 
 func drawTimeline(survey *inventory.Survey, s span, cluster string, now time.Time) timeline {
-	t := timeline{Span: s, Spans: spans, Height: plotHeight, BarWidth: share(.76, float64(s.Steps))}
+	t := timeline{Span: s, Spans: spans, Height: plotHeight, BarWidth: share(barShare, float64(s.Steps))}
 	top := roundUp(slices.MaxFunc(survey.Slots, func(a, b store.Slot) int { return cmp.Compare(a.Count, b.Count) }).Count)
 	t.Rules = []rule{{0, top}, {plotHeight / 2, top / 2}}
 	height := func(n int) int { return max(min(n, 1)*leastHeight, n*plotHeight/top) }
 	authorities := survey.Authorities
 	for i, slot := range survey.Slots {
 		x, from, until := share(i, s.Steps), slot.Start, slot.Start.Add(s.Step)
+		middle := share(float64(i)+barShare/2, float64(s.Steps))
 		if i == 0 {
-			from, t.Ticks = now, []tick{{x, "Now"}}
+			from, t.Ticks = now, []tick{{middle, "Now"}}
 		} else if i%s.every == 0 && i+s.every/2 <= s.Steps {
-			t.Ticks = append(t.Ticks, tick{x, slot.Start.Format(s.layout)})
+			t.Ticks = append(t.Ticks, tick{middle, slot.Start.Format(s.layout)})
 		}
 		if t.Total += slot.Count; slot.Count > 0 {
 			b := bar{
@@ -107,7 +110,7 @@ func drawTimeline(survey *inventory.Survey, s span, cluster string, now time.Tim
 		}
 		ending, _ := slices.BinarySearchFunc(authorities, until, func(a inventory.AuthorityEnd, t time.Time) int { return a.NotAfter.Compare(t) })
 		if ending > 0 {
-			t.Marks = append(t.Marks, markOf(authorities[:ending], share(float64(i)+.38, float64(s.Steps))))
+			t.Marks = append(t.Marks, markOf(authorities[:ending], middle))
 		}
 		authorities = authorities[ending:]
 	}
