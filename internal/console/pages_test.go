@@ -95,6 +95,16 @@ func TestRotationShowsItsPhaseAndWhoBlocksIt(t *testing.T) {
 	s.signIn(s.AdminToken).get("/ui").says("db rotation stalled", "1 of 2 clusters needs attention")
 }
 
+func TestRotationOfTheServicesOwnCALeadsToNodesOfOtherClusters(t *testing.T) {
+	s := newSite(t)
+	s.addNodes("data", "n1", "n2")
+	must(s.Admin.StartRotation(t.Context(), "system", "serving", openapi.RotationSpec{}))
+	s.report("n1", openapi.Report{Trusts: []string{must(s.Admin.GetCA(t.Context(), "system", "serving")).Generations[1].Fingerprint}})
+	s.report("n2", openapi.Report{})
+	b := s.signIn(s.AdminToken)
+	b.get(b.get("/ui/clusters/system/cas/serving").says("1 of 2 nodes ready").link("data/n2")).is(http.StatusOK).says("n2")
+}
+
 func TestLongListsComeInPages(t *testing.T) {
 	s := newSite(t)
 	for i := range 51 {

@@ -89,11 +89,18 @@ func (r *Reader) Evidence(ctx context.Context, c *Cluster, ca *CA) (*Evidence, e
 		return err
 	}
 
-	const report = "n.roles, r.reported_at, r.trusts, coalesce(r.signing_key_id, ''), coalesce(r.problems[1], ''), r.profiles, r.serials"
 	var batch pgx.Batch
-	if c.Name == policy.SystemCluster {
-		batch.Queue("SELECT n.id, k.name || '/' || n.name, " + report + " FROM reports r JOIN nodes n ON n.id = r.node_id JOIN clusters k ON k.id = n.cluster_id").Query(scanWitnesses)
-	} else {
+	switch {
+	case c.Name == policy.SystemCluster && len(ca.Generations) == 1:
+		// The whole fleet's reports say nothing about a CA that was never rotated.
+	case c.Name == policy.SystemCluster:
+		// No node holds a certificate of this CA, so only what each trusts is read.
+		batch.Queue(`
+			SELECT n.id, k.name || '/' || n.name, NULL::text[], r.reported_at, ARRAY(SELECT f FROM unnest($1::text[]) f WHERE f = ANY(r.trusts)), '',
+				coalesce(r.problems[1], ''), NULL::text[], NULL::bytea[]
+			FROM reports r JOIN nodes n ON n.id = r.node_id JOIN clusters k ON k.id = n.cluster_id`, fingerprints).Query(scanWitnesses)
+	default:
+		const report = "n.roles, r.reported_at, r.trusts, coalesce(r.signing_key_id, ''), coalesce(r.problems[1], ''), r.profiles, r.serials"
 		if ca.Name == policy.ServiceAccount {
 			roles = policy.ServiceAccountRoles
 		}
