@@ -146,7 +146,7 @@ func (t *tour) walkRevocations() {
 	t.time("a generation's CRL, rebuilt")(t.GetGenerationCRL(ctx, mainCluster, customCA, 1))
 	t.time("a generation's CRL as PEM")(t.GetGenerationCRLPEM(ctx, mainCluster, customCA, 1))
 	listed := len(must(x509.ParseRevocationList(der)).RevokedCertificateEntries)
-	if revoked := query[int](t.lab, t.db, "SELECT count(*) FROM revocations JOIN certificates USING (serial) WHERE ca = $1", customCA); listed != revoked {
+	if revoked := query[int](t.lab, t.db, "SELECT count(*) FROM revocations WHERE ca = $1", customCA); listed != revoked {
 		fail("the list has %d of %d revoked certificates", listed, revoked)
 	}
 }

@@ -4,6 +4,8 @@
 --
 -- The settings bench.main_nodes, bench.nodes, bench.certificates and bench.revoked give the sizes.
 SET LOCAL work_mem = '512MB';
+SET LOCAL maintenance_work_mem = '512MB';
+SET LOCAL temp_buffers = '512MB';
 
 CREATE TEMPORARY TABLE samples AS
 SELECT DISTINCT ON (profile) profile, ca, serial, der FROM certificates WHERE holder <> 'caserver' ORDER BY profile;
@@ -58,6 +60,10 @@ SELECT h.*, s.ca, g.generation_id, set_byte(uuid_send(gen_random_uuid()), 0, 64 
     date_trunc('second', issued_at) - interval '5 minutes' AS not_before, date_trunc('second', issued_at) + interval '90 days' AS not_after
 FROM history h JOIN samples s USING (profile) JOIN signers g USING (cluster_id, ca) ORDER BY issued_at;
 
+-- Building the indexes afterwards takes a fraction of the time.
+CREATE TEMPORARY TABLE indexes AS SELECT indexname, indexdef FROM pg_indexes WHERE tablename = 'certificates' AND indexname LIKE '%\_by\_%';
+DO $$ BEGIN EXECUTE (SELECT 'DROP INDEX ' || string_agg(indexname, ', ') FROM indexes); END $$;
+
 INSERT INTO certificates (issued_at, not_before, not_after, cluster_id, generation_id, node_id, serial, ca, profile, holder,
     key_hash, names, actor, on_behalf_of, source, class, der)
 SELECT issued_at, not_before, not_after, cluster_id, generation_id, node_id, i.serial, i.ca, profile, holder,
@@ -65,17 +71,19 @@ SELECT issued_at, not_before, not_after, cluster_id, generation_id, node_id, i.s
     CASE WHEN revoked THEN '' ELSE 'selfnodeclient' END, overlay(s.der PLACING i.serial FROM position(s.serial IN s.der))
 FROM issued i JOIN samples s USING (profile);
 
+DO $$ BEGIN EXECUTE (SELECT string_agg(indexdef, ';') FROM indexes); END $$;
+
 INSERT INTO keys (hash, cluster, holder) SELECT sha256(serial), c.name, holder FROM issued JOIN clusters c ON c.id = cluster_id;
 
-INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, reported, holder, profile, serial)
-SELECT cluster_id, generation_id, not_before, not_after, due_at(not_before, not_after), node_id, true, holder, profile, serial FROM issued WHERE newest;
+INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, reported, holder, ca, profile, serial)
+SELECT cluster_id, generation_id, not_before, not_after, due_at(not_before, not_after), node_id, true, holder, ca, profile, serial FROM issued WHERE newest;
 
 WITH ended AS (
-    INSERT INTO revocations (revoked_at, not_after, generation_id, reason, serial)
-    SELECT issued_at + interval '1 day', not_after, generation_id, 4, serial FROM issued WHERE revoked RETURNING *
+    INSERT INTO revocations (revoked_at, not_after, cluster_id, generation_id, reason, ca, profile, serial)
+    SELECT issued_at + interval '1 day', not_after, cluster_id, generation_id, 4, ca, profile, serial FROM issued WHERE revoked RETURNING *
 )
 INSERT INTO audit (at, cluster_id, actor, source, action, target, detail)
-SELECT revoked_at, (SELECT id FROM clusters WHERE name = 'prod'), 'token:seed', '192.0.2.1', 'certificate.revoke', encode(serial, 'hex'), 'superseded' FROM ended;
+SELECT revoked_at, cluster_id, 'token:seed', '192.0.2.1', 'certificate.revoke', encode(serial, 'hex'), 'superseded' FROM ended;
 
 INSERT INTO reports (node_id, cluster_id, reported_at, received_at, agent, trusts, profiles, serials, signing_key_id, health, problems)
 SELECT node_id, cluster_id, now(), now(), 'bench', trusts, array_agg(profile), array_agg(serial), '', '{}', '{}'
@@ -85,4 +93,4 @@ FROM issued JOIN (
 
 UPDATE clusters SET revision = nextval('revisions');
 UPDATE cas SET crl_version = nextval('revisions');
-DROP TABLE samples, signers, history, issued;
+DROP TABLE samples, signers, history, issued, indexes;

@@ -152,16 +152,19 @@ CREATE TABLE certificates (
 );
 ALTER TABLE certificates ALTER der SET STORAGE EXTERNAL;
 CREATE INDEX certificates_by_time ON certificates (issued_at);
-CREATE INDEX certificates_by_cluster ON certificates (cluster_id, issued_at);
+-- The columns after the time let a search apply its other filters without reading the table.
+CREATE INDEX certificates_by_cluster ON certificates (cluster_id, issued_at, ca, profile);
 CREATE INDEX certificates_by_ca ON certificates (ca, issued_at);
-CREATE INDEX certificates_by_profile ON certificates (profile, issued_at);
+CREATE INDEX certificates_by_profile ON certificates (profile, issued_at, ca);
 CREATE INDEX certificates_by_holder ON certificates (holder, issued_at);
 CREATE INDEX certificates_by_actor ON certificates (actor, issued_at);
-CREATE INDEX certificates_by_expiry ON certificates (not_after, serial);
+CREATE INDEX certificates_by_expiry ON certificates (not_after, serial, cluster_id, ca, profile);
 -- A name that is also the holder is found through certificates_by_holder.
 CREATE INDEX certificates_by_name ON certificates USING gin (array_remove(names, holder))
     WITH (gin_pending_list_limit = 512) WHERE names <> ARRAY[holder];
 CREATE INDEX certificates_imported ON certificates (issued_at) WHERE imported;
+-- A profile nearly always has one CA, and a search planned without knowing that can walk a whole index.
+CREATE STATISTICS certificates_kinds (mcv) ON ca, profile FROM certificates;
 
 -- Whose each key is. A CA's key has an empty cluster and holder. The cluster is a name, so that a node keeps
 -- its keys when a cluster is deleted and made again.
@@ -183,6 +186,7 @@ CREATE TABLE holders (
     -- Whether a running agent reports on this profile. If so, a new certificate is in use only once reported.
     reported      boolean NOT NULL DEFAULT false,
     holder        text COLLATE "C" NOT NULL,
+    ca            text COLLATE "C" NOT NULL,
     profile       text COLLATE "C" NOT NULL,
     serial        bytea NOT NULL,
     -- The older certificate that the node still uses, if any.
@@ -210,9 +214,12 @@ CREATE INDEX claims_by_node ON claims (node_id);
 CREATE TABLE revocations (
     revoked_at    timestamptz NOT NULL,
     not_after     timestamptz NOT NULL,
+    cluster_id    bigint NOT NULL,
     generation_id bigint NOT NULL,
     node_id       bigint,
     reason        integer NOT NULL,
+    ca            text COLLATE "C" NOT NULL,
+    profile       text COLLATE "C" NOT NULL,
     serial        bytea PRIMARY KEY
 );
 CREATE INDEX revocations_by_time ON revocations (revoked_at, serial);
@@ -348,13 +355,13 @@ BEGIN
         INSERT INTO claims (claim, cluster_id, node_id, serial, not_after)
         SELECT claim, cluster_id, nullif(node_id, 0), serial, not_after FROM checked WHERE verdict IS NULL AND claim <> ''
     ), new_holders AS (
-        INSERT INTO holders AS h (cluster_id, generation_id, not_before, not_after, due_at, node_id, holder, profile, serial)
+        INSERT INTO holders AS h (cluster_id, generation_id, not_before, not_after, due_at, node_id, holder, ca, profile, serial)
         SELECT DISTINCT ON (cluster_id, holder COLLATE "C", profile COLLATE "C")
-            cluster_id, generation_id, not_before, not_after, due_at(not_before, not_after), nullif(node_id, 0), holder, profile, serial
+            cluster_id, generation_id, not_before, not_after, due_at(not_before, not_after), nullif(node_id, 0), holder, ca, profile, serial
         FROM checked WHERE verdict IS NULL ORDER BY cluster_id, holder COLLATE "C", profile COLLATE "C", issued_at DESC
         ON CONFLICT (cluster_id, holder, profile) DO UPDATE SET
             generation_id = excluded.generation_id, not_before = excluded.not_before, not_after = excluded.not_after,
-            due_at = excluded.due_at, node_id = excluded.node_id, serial = excluded.serial,
+            due_at = excluded.due_at, node_id = excluded.node_id, ca = excluded.ca, serial = excluded.serial,
             lagging = CASE WHEN h.reported THEN coalesce(h.lagging, h.serial) END
     )
     SELECT place::integer, verdict FROM checked WHERE verdict IS NOT NULL;

@@ -422,7 +422,7 @@ paths:
     get:
       operationId: listCertificates
       summary: Search everything that was issued
-      description: Newest first; with `expires_within` or `state=current`, soonest to expire first; with `state=expired`, latest to expire first.
+      description: Newest first; with `expires_within`, `state=current` or `state=superseded`, soonest to expire first; with `state=expired`, latest to expire first.
       parameters:
         - {$ref: "#/components/parameters/clusterFilter"}
         - {name: ca, in: query, schema: {type: string}}

@@ -46,10 +46,11 @@ func (c *Certificate) State(now time.Time) openapi.CertificateState {
 	return openapi.CertificateStateSuperseded
 }
 
-// isNewest and isRevoked are conditions on certificate c. As subqueries they cost one index probe a row.
+// isNewest and isRevoked are conditions on certificate c. As subqueries they cost one index probe a row. The planner
+// takes a coalesce to hold for half of the rows, so it follows an index up to the end of a page instead of sorting.
 const (
 	isNewest  = "coalesce((SELECT o.serial = c.serial FROM holders o WHERE (o.cluster_id, o.holder, o.profile) = (c.cluster_id, c.holder, c.profile)), false)"
-	isRevoked = "(SELECT true FROM revocations x WHERE x.serial = c.serial) IS NOT NULL"
+	isRevoked = "coalesce((SELECT true FROM revocations x WHERE x.serial = c.serial), false)"
 )
 
 // selectCertificates reads the certificates that a query for rows of that table finds, but not those of deleted clusters.
@@ -128,10 +129,10 @@ func (tx *Tx) ImportCertificate(ctx context.Context, c *Certificate) (bool, erro
 		), new_key AS (
 			INSERT INTO keys (hash, cluster, holder) SELECT key_hash, $16, holder FROM c ON CONFLICT DO NOTHING
 		), moved AS (
-			UPDATE revocations v SET generation_id = $5, node_id = $6 FROM c WHERE v.serial = c.serial
+			UPDATE revocations v SET cluster_id = $4, generation_id = $5, node_id = $6 FROM c WHERE v.serial = c.serial
 		), new_holder AS (
-			INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, holder, profile, serial)
-			SELECT cluster_id, generation_id, not_before, not_after, due_at(not_before, not_after), node_id, holder, profile, serial
+			INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, holder, ca, profile, serial)
+			SELECT cluster_id, generation_id, not_before, not_after, due_at(not_before, not_after), node_id, holder, ca, profile, serial
 			FROM c WHERE NOT `+isRevoked+` ON CONFLICT DO NOTHING
 		)
 		SELECT true FROM c`,

@@ -30,41 +30,49 @@ func (r *Reader) Certificates(ctx context.Context, f CertificateFilter, page Pag
 	}
 	now := r.store.Now()
 	q.args["now"] = now
-	q.where("c.cluster_id NOT IN (SELECT id FROM clusters WHERE deleted_at IS NOT NULL)")
-	filter(q, "c.cluster_id = @cluster", "cluster", f.ClusterID)
-	filter(q, "c.ca = @ca", "ca", f.CA)
-	filter(q, "c.profile = @profile", "profile", f.Profile)
 	filter(q, "c.holder = @holder", "holder", f.Holder)
 	const otherNames = "c.names <> ARRAY[c.holder] AND array_remove(c.names, c.holder) @> "
 	filter(q, "(c.holder = @name AND c.holder = ANY(c.names) OR "+otherNames+"ARRAY[@name::text])", "name", f.Name)
 	filter(q, "(c.holder = @mention OR "+otherNames+"ARRAY[lower(@mention::text)])", "mention", f.Mention)
 
-	from, table, by, direction := "certificates c", "c", "issued_at", "DESC"
+	from, join, table, by, direction := "certificates c", "", "c", "issued_at", "DESC"
 	at := func(c *Certificate) time.Time { return c.IssuedAt }
 	byExpiry := func(order string) {
 		by, direction, at = "not_after", order, func(c *Certificate) time.Time { return c.NotAfter }
 	}
 	switch f.State {
 	case openapi.CertificateStateCurrent:
-		from, table = "holders h JOIN certificates c USING (serial, cluster_id, holder, profile)", "h"
+		from, join, table = "holders h", " JOIN certificates c USING (serial, cluster_id, holder, profile)", "h"
 		q.where("h.not_after > @now")
 		byExpiry("ASC")
 	case openapi.CertificateStateSuperseded:
 		q.where("c.not_after > @now", "NOT "+isNewest, "NOT "+isRevoked)
+		// The newest certificates are nearly all current, and those about to end nearly all superseded.
+		byExpiry("ASC")
 	case openapi.CertificateStateExpired:
 		q.where("c.not_after <= @now", "NOT "+isRevoked)
 		byExpiry("DESC")
 	case openapi.CertificateStateRevoked:
-		from, table, by = "revocations v JOIN certificates c USING (serial)", "v", "revoked_at"
+		from, join, table, by = "revocations v", " JOIN certificates c USING (serial)", "v", "revoked_at"
 		at = func(c *Certificate) time.Time { return c.RevokedAt }
 	}
 	if f.ExpiresWithin != 0 {
 		filter(q, table+".not_after > @now AND "+table+".not_after <= @end", "end", now.Add(f.ExpiresWithin))
 		byExpiry("ASC")
 	}
+	if f.Holder != "" || f.Name != "" || f.Mention != "" {
+		from += join
+	}
+	// The table that gives the order has these columns too, so a row that they rule out costs no lookup.
+	q.where(table + ".cluster_id NOT IN (SELECT id FROM clusters WHERE deleted_at IS NOT NULL)")
+	filter(q, table+".cluster_id = @cluster", "cluster", f.ClusterID)
+	filter(q, table+".ca = @ca", "ca", f.CA)
+	filter(q, table+".profile = @profile", "profile", f.Profile)
 	comparison := map[string]string{"ASC": ">", "DESC": "<"}[direction]
 	q.resume(fmt.Sprintf("%[1]s.%[2]s %[3]s= @time AND (%[1]s.%[2]s, %[1]s.serial) %[3]s (@time, @key)", table, by, comparison))
-	source := fmt.Sprintf("SELECT c.*, %[3]s.%[4]s AS place FROM %[1]s %[2]s ORDER BY %[3]s.%[4]s %[5]s, %[3]s.serial %[5]s LIMIT @limit", from, q.clause(), table, by, direction)
+	source := fmt.Sprintf(`
+		SELECT c.*, place FROM (SELECT %[3]s.serial, %[3]s.%[4]s AS place FROM %[1]s %[2]s ORDER BY 2 %[5]s, 1 %[5]s LIMIT @limit) page,
+			LATERAL (SELECT * FROM certificates WHERE serial = page.serial LIMIT 1) c`, from, q.clause(), table, by, direction)
 	found, err := all(ctx, r, scanCertificate, selectCertificates(source)+fmt.Sprintf("ORDER BY c.place %[1]s, c.serial %[1]s", direction), q.arguments()...)
 	found, cursor := cut(q, found, func(c *Certificate) position { return position{at(c), c.Serial} })
 	return found, cursor, err

@@ -76,7 +76,7 @@ func (tx *Tx) revoke(ctx context.Context, indexed, condition string, args pgx.Na
 			SELECT c.serial, c.ca, c.profile, c.holder, c.key_hash, c.not_after, c.generation_id, c.node_id, `+isRevoked+` AS already
 			FROM (SELECT * FROM certificates WHERE `+indexed+` OFFSET 0) c WHERE c.cluster_id = @cluster AND `+condition+`
 		), added AS (
-			INSERT INTO revocations AS v SELECT @now, not_after, generation_id, node_id, @reason::integer, serial FROM chosen
+			INSERT INTO revocations AS v SELECT @now, not_after, @cluster, generation_id, node_id, @reason::integer, ca, profile, serial FROM chosen
 			ON CONFLICT (serial) DO UPDATE SET reason = excluded.reason WHERE excluded.reason = 1 AND v.reason <> 1
 			RETURNING generation_id
 		), outdated AS (
@@ -98,8 +98,8 @@ func (tx *Tx) revoke(ctx context.Context, indexed, condition string, args pgx.Na
 	for holder := range holders {
 		for statement := range strings.SplitSeq(`
 			UPDATE holders SET lagging = NULL WHERE cluster_id = $1 AND holder = $2 AND lagging = ANY($3);
-			UPDATE holders h SET lagging = NULL, (serial, generation_id, not_before, not_after, due_at) = (
-				SELECT serial, generation_id, not_before, not_after, due_at(not_before, not_after) FROM certificates WHERE serial = h.lagging)
+			UPDATE holders h SET lagging = NULL, (serial, ca, generation_id, not_before, not_after, due_at) = (
+				SELECT serial, ca, generation_id, not_before, not_after, due_at(not_before, not_after) FROM certificates WHERE serial = h.lagging)
 			WHERE cluster_id = $1 AND holder = $2 AND serial = ANY($3) AND lagging IS NOT NULL;
 			DELETE FROM holders WHERE cluster_id = $1 AND holder = $2 AND serial = ANY($3)`, ";") {
 			batch.Queue(statement, tx.clusterID, holder, serials)
