@@ -86,6 +86,8 @@ func (q inquiry) progress() progress {
 	}
 	from, to := q.ca.Generation(r.From), q.ca.Generation(r.To)
 	goal := goal{phase: r.Phase, ca: q.ca.Name, from: from.Fingerprint(), to: to.Fingerprint(), current: q.ca.Lineage(to), renews: from.KeyHash == to.KeyHash}
+	// Nodes that need a person come first, or in a large cluster they would hide behind those that are only slow.
+	var stuck, slow []openapi.Blocker
 	for _, w := range q.evidence.Nodes {
 		reason := goal.unmet(w)
 		silent := q.now.Sub(w.ReportedAt) > store.SilentAfter
@@ -94,12 +96,16 @@ func (q inquiry) progress() progress {
 			p.done++
 		case r.Compromised && silent:
 			// A thief does not wait for a node that is switched off.
+		case aside(w, silent) != "":
+			stuck = append(stuck, openapi.Blocker{Name: w.Name, Reason: reason + aside(w, silent)})
 		default:
-			p.blocked++
-			p.blockers = append(p.blockers, openapi.Blocker{Name: w.Name, Reason: reason + aside(w, silent)})
+			slow = append(slow, openapi.Blocker{Name: w.Name, Reason: reason})
 		}
 	}
-	slices.SortFunc(p.blockers, func(a, b openapi.Blocker) int { return strings.Compare(a.Name, b.Name) })
+	for _, nodes := range [][]openapi.Blocker{stuck, slow} {
+		slices.SortFunc(nodes, func(a, b openapi.Blocker) int { return strings.Compare(a.Name, b.Name) })
+		p.blocked, p.blockers = p.blocked+len(nodes), append(p.blockers, nodes...)
+	}
 	if r.Phase == openapi.PhaseActive && !r.Compromised {
 		for generation, count := range q.evidence.Others {
 			if !slices.Contains(goal.current, generation) {

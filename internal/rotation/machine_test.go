@@ -194,3 +194,16 @@ func TestNoLeafIsEverInUseThatAPeerDoesNotTrust(t *testing.T) {
 		t.Errorf("only %d rotations finished amid the disorder, which proves little", finished)
 	}
 }
+
+func TestAStuckNodeIsNamedAmongManySlowOnes(t *testing.T) {
+	w := &world{ca: &store.CA{Name: policy.EtcdCA, Rotation: &store.Rotation{Phase: openapi.PhaseStaged, From: 1, To: 2}}, now: time.Now()}
+	w.addGeneration(openapi.GenerationStateActive, 1)
+	w.addGeneration(openapi.GenerationStateStaged, 2)
+	evidence := &store.Evidence{Nodes: []*store.Witness{{Name: "z", ReportedAt: w.now, Problem: "the disk is full"}}}
+	for i := range 2 * namedBlockers {
+		evidence.Nodes = append(evidence.Nodes, &store.Witness{Name: fmt.Sprint("n", i), ReportedAt: w.now})
+	}
+	if p := (inquiry{ca: w.ca, evidence: evidence, now: w.now}).progress(); p.blocked != len(evidence.Nodes) || len(p.blockers) != namedBlockers || p.blockers[0].Name != "z" {
+		t.Errorf("%d block, %d are named, and the first is %v", p.blocked, len(p.blockers), p.blockers[0])
+	}
+}
