@@ -1,6 +1,7 @@
 package api
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"io"
@@ -45,7 +46,6 @@ func readBody(w http.ResponseWriter, r *http.Request, limit int64) ([]byte, erro
 }
 
 // decode reads a JSON body under any content type, since curl's default is a form's. It answers a bad one itself.
-// An empty body is an empty object.
 func decode[T any](a *API, w http.ResponseWriter, r *http.Request) (value T, ok bool) {
 	limit := int64(largestBody)
 	switch any(value).(type) {
@@ -54,6 +54,9 @@ func decode[T any](a *API, w http.ResponseWriter, r *http.Request) (value T, ok 
 		http.NewResponseController(w).SetReadDeadline(time.Now().Add(edge.RequestTimeout))
 	}
 	body, err := readBody(w, r, limit)
+	if err == nil && len(bytes.TrimSpace(body)) == 0 && !mayBeEmpty(value) {
+		err = problem.New(problem.BadRequest, "the body is empty. Send a JSON object, or {} if every field is to have its default.")
+	}
 	if err == nil {
 		err = parseJSON(body, &value)
 	}
@@ -61,6 +64,15 @@ func decode[T any](a *API, w http.ResponseWriter, r *http.Request) (value T, ok 
 		a.fail(w, r, err)
 	}
 	return value, err == nil
+}
+
+// mayBeEmpty says where no body reads as an empty object. Elsewhere a script's unset variable would erase a record.
+func mayBeEmpty(value any) bool {
+	switch value.(type) {
+	case openapi.RevokeRequest, openapi.RotationSpec, openapi.Advance, openapi.CASpec:
+		return true
+	}
+	return false
 }
 
 // lineEnds are spacing outside a JSON string. Inside one they come from PEM pasted in by a shell, which reads as
