@@ -38,8 +38,13 @@ func (tx *Tx) RevokeHolder(ctx context.Context, holder, profile string, reason p
 // certificate can have another holder than its key has.
 func (tx *Tx) RevokeKeys(ctx context.Context, hashes [][]byte, reason pki.Reason) ([]Revoked, error) {
 	if reason == pki.KeyCompromise {
-		if _, err := tx.exec(ctx, "UPDATE keys SET compromised = true WHERE hash = ANY($1) AND holder <> ''", hashes); err != nil {
+		banned, err := all(ctx, &tx.Reader, pgx.RowToStructByPos[struct{ Hash, Holder string }],
+			"UPDATE keys SET compromised = true WHERE hash = ANY($1) AND holder <> '' AND NOT compromised RETURNING encode(hash, 'hex'), holder", hashes)
+		if err != nil {
 			return nil, err
+		}
+		for _, key := range banned {
+			tx.Record("key.compromise", key.Hash, "holder %s; nothing is signed for this key again", key.Holder)
 		}
 	}
 	return tx.revoke(ctx, "holder = ANY(ARRAY(SELECT holder FROM keys WHERE hash = ANY(@hashes))) OR imported",
