@@ -111,7 +111,7 @@ func (s *Store) SaveReport(ctx context.Context, c *Cluster, node string, report 
 					AND (SELECT true FROM revocations v WHERE v.serial = u.serial) IS NULL THEN u.serial
 				WHEN $5 THEN o.lagging END AS lagging
 			FROM holders o LEFT JOIN unnest($3::text[], $4::bytea[]) u (profile, serial) ON u.profile = o.profile
-			WHERE o.cluster_id = $1 AND o.holder = $2
+			WHERE o.cluster_id = $1 AND o.holder = $2 AND o.node_id IS NOT NULL
 		) n WHERE h.cluster_id = $1 AND h.holder = $2 AND h.profile = n.profile AND (h.reported, h.lagging) IS DISTINCT FROM (n.reported, n.lagging)`,
 		c.ID, node, profiles, inUse, report.Agent != "")
 	batch.Queue("COMMIT")
