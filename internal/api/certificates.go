@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"strconv"
 
+	"caserver/internal/problem"
 	"caserver/internal/revocation"
 	"caserver/openapi"
 )
@@ -55,11 +56,19 @@ func (a *API) GetCRLPEM(w http.ResponseWriter, r *http.Request, cluster, ca stri
 }
 
 func (a *API) GetGenerationCRL(w http.ResponseWriter, r *http.Request, cluster, ca string, generation int) {
-	a.sendList(w, r, cluster, ca, generation, false)
+	a.sendGenerationList(w, r, cluster, ca, generation, false)
 }
 
 func (a *API) GetGenerationCRLPEM(w http.ResponseWriter, r *http.Request, cluster, ca string, generation int) {
-	a.sendList(w, r, cluster, ca, generation, true)
+	a.sendGenerationList(w, r, cluster, ca, generation, true)
+}
+
+func (a *API) sendGenerationList(w http.ResponseWriter, r *http.Request, cluster, ca string, generation int, asPEM bool) {
+	if generation == revocation.Combined {
+		a.fail(w, r, problem.New(problem.NotFound, "there is no generation %d; they are numbered from 1", generation))
+		return
+	}
+	a.sendList(w, r, cluster, ca, generation, asPEM)
 }
 
 // sendList tags a list by its number, since hashing a large one would cost more than sending it.
