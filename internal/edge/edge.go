@@ -73,6 +73,7 @@ func (f Failures) Explain(r *http.Request, caller *access.Caller, cluster string
 	case code == problem.Internal:
 		f.Log.Error("a request failed", "error", err)
 		detail = "the service failed, and has logged why. Nothing that it did not acknowledge can be relied on; try again."
+	case code == problem.NotFound && r.Method == http.MethodGet:
 	case caller != nil && problem.IsRefusal(err) && code != problem.ApprovalPending:
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), 5*time.Second)
 		defer cancel()
