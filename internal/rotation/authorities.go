@@ -21,7 +21,9 @@ func (s *Service) PutCA(ctx context.Context, by store.Actor, cluster, name strin
 	}
 	wanted := openapi.RotationSpec{KeyType: spec.KeyType, TTL: spec.TTL, Certificate: spec.Certificate, Key: spec.Key, External: spec.External}
 	if ca, missing := c.CA(name); missing != nil {
-		created, err = s.create(ctx, by, c, name, wanted)
+		if created, err = s.create(ctx, by, c, name, wanted); err == nil && !created {
+			return s.PutCA(ctx, by, cluster, name, spec)
+		}
 	} else if has, refusal := alreadyHas(ca, spec); refusal != nil {
 		err = refusal
 	} else if !has {
@@ -70,8 +72,9 @@ func (s *Service) create(ctx context.Context, by store.Actor, c *store.Cluster, 
 	}
 	err = s.Store.Change(ctx, by, c.Name, func(tx *store.Tx, c *store.Cluster) error {
 		if _, missing := c.CA(name); missing == nil {
-			return problem.New(problem.Conflict, "CA %q was created meanwhile. Send the request again to compare.", name)
+			return nil
 		}
+		created = true
 		g := &store.Generation{Cluster: c.Name, CA: name, Number: 1, State: openapi.GenerationStateActive}
 		if authority.External {
 			g.State = openapi.GenerationStatePending
@@ -85,7 +88,7 @@ func (s *Service) create(ctx context.Context, by store.Actor, c *store.Cluster, 
 		tx.Record("ca.create", name, "%s, %s, imported: %t", pki.KeyType(g.PublicKey), g.State, authority.Chain != nil)
 		return tx.AddGeneration(ctx, g)
 	})
-	return err == nil, err
+	return created, err
 }
 
 // Complete takes back the certificate that an outside root made for the pending generation.
