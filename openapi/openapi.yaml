@@ -174,6 +174,7 @@ paths:
         caller's `seen_healthy`. Members are the nodes with role `etcd` (service `etcd`) or `control-plane` (service `apiserver`);
         for any other service, the nodes whose last report names it under `health`. A granted lease never times out.
         Asking again while holding it is granted, so a restarted agent goes on. An operator may release it for a dead node.
+        Where `etcd` or `apiserver` has members, no other node gets its turn.
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/LeaseRequest"}}}}
       responses:
         "200": {description: The answer, content: {application/json: {schema: {$ref: "#/components/schemas/Lease"}}}}

@@ -112,6 +112,8 @@ func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node stri
 			return tx.ReleaseLease(ctx, service)
 		case n.CutOff:
 			return store.CheckAdmitted(c, node, n)
+		case runByOthers(c, n, service):
+			return problem.New(problem.RoleNotAllowed, "node %q does not run %s, so it cannot take the turn of those that do. Give it the role, or name its service otherwise.", node, service)
 		case live && lease.Node != node:
 			answer.Holder, answer.Detail = lease.Node, fmt.Sprintf("it is node %q's turn to restart %s", lease.Node, service)
 			return nil
@@ -134,4 +136,10 @@ func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node stri
 		return tx.GrantLease(ctx, service)
 	})
 	return answer, err
+}
+
+// runByOthers keeps a worker from holding the turn of etcd or the API server, which would stop their renewals.
+func runByOthers(c *store.Cluster, n *store.Node, service string) bool {
+	role := map[string]string{"etcd": openapi.Etcd, "apiserver": openapi.ControlPlane}[service]
+	return !n.Has(role) && slices.ContainsFunc(c.Members, func(m *store.Node) bool { return m.Has(role) })
 }
