@@ -95,18 +95,25 @@ func (d *decision) entitleKubelet(ctx context.Context, proposed policy.Node) err
 	case !d.bootstraps || d.now.Sub(d.node.BootstrapAllowedAt) < bootstrapWindow:
 		return nil
 	}
-	return d.checkVacant(held)
+	return d.checkVacant(ctx, held)
 }
 
 // checkVacant refuses to give a name that some machine may already answer to.
-func (d *decision) checkVacant(held *store.Certificate) error {
+func (d *decision) checkVacant(ctx context.Context, latest *store.Certificate) (err error) {
+	holds := latest != nil
+	if holds && !latest.RevokedAt.IsZero() {
+		// The kubelet may still run on an earlier one.
+		if holds, err = d.reader.HoldsValid(ctx, d.cluster, d.node.Name, policy.KubeletProfile); err != nil {
+			return err
+		}
+	}
 	var why string
 	switch {
 	case d.node.IsMember():
 		why = "is a control-plane or etcd node"
 	case d.node.Imported:
 		why = "was imported"
-	case held != nil && held.RevokedAt.IsZero():
+	case holds:
 		why = "already holds a kubelet certificate"
 	default:
 		return nil
