@@ -677,6 +677,9 @@ type ImportResult struct {
 	Certificates int     `json:"certificates"`
 	Cluster      Cluster `json:"cluster"`
 	Nodes        int     `json:"nodes"`
+
+	// Warnings The certificates that were left out of the inventory, and why.
+	Warnings []string `json:"warnings,omitempty,omitzero"`
 }
 
 // ImportedNode defines model for ImportedNode.

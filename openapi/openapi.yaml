@@ -617,6 +617,7 @@ components:
         cluster: {$ref: "#/components/schemas/Cluster"}
         nodes: {type: integer}
         certificates: {type: integer}
+        warnings: {type: array, items: {type: string}, description: "The certificates that were left out of the inventory, and why."}
 
     Renewal: {type: string, enum: [auto, manual, blocked]}
     NodeSpec:

@@ -77,7 +77,8 @@ func describeImportPlan(p *importPlan) record {
 }
 
 func describeImport(r *openapi.ImportResult) record {
-	return append(describeCluster(&r.Cluster), field{"Imported", count(r.Nodes, "node") + " and " + count(r.Certificates, "certificate")})
+	lines := append(describeCluster(&r.Cluster), field{"Imported", count(r.Nodes, "node") + " and " + count(r.Certificates, "certificate")})
+	return append(lines, each("Warning", r.Warnings)...)
 }
 
 type clusterImportNodesCmd struct {

@@ -1,7 +1,9 @@
 package registry
 
 import (
+	"bytes"
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 
@@ -110,16 +112,31 @@ func adopt(ctx context.Context, tx *store.Tx, c *store.Cluster, nodes []openapi.
 			if err != nil {
 				return nil, err
 			}
-			if added, err := tx.ImportCertificate(ctx, certificate); err != nil {
+			if err := adoptCertificate(ctx, tx, certificate, result); err != nil {
 				return nil, err
-			} else if added {
-				result.Certificates++
 			}
 		}
 	}
 	result.Nodes = len(seen)
 	tx.Record("cluster.import", c.Name, "%d nodes, %d certificates, node list complete: %t", result.Nodes, result.Certificates, !c.NodesUnconfirmed)
 	return result, nil
+}
+
+// adoptCertificate only warns of a serial that is taken, since hand-made CAs each count from 1 and must still be adopted.
+func adoptCertificate(ctx context.Context, tx *store.Tx, c *store.Certificate, result *openapi.ImportResult) error {
+	added, err := tx.ImportCertificate(ctx, c)
+	if added {
+		result.Certificates++
+	}
+	if added || err != nil {
+		return err
+	}
+	known, err := tx.Certificate(ctx, c.Serial)
+	if err == nil && (known == nil || known.Cluster != c.Cluster || known.Holder != c.Holder || !bytes.Equal(known.DER, c.DER)) {
+		result.Warnings = append(result.Warnings, fmt.Sprintf(
+			"Node %q's %s certificate is left out, since serial %s is already on record for another. It cannot alert or be revoked, so renew it soon.", c.Holder, c.Profile, c.Serial))
+	}
+	return err
 }
 
 // adoptNode adds to what a node already has, since its pki folder and Kubernetes each know a part.
