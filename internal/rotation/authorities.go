@@ -8,6 +8,7 @@ import (
 	"caserver/internal/pki"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
+	"caserver/internal/signer"
 	"caserver/internal/store"
 	"caserver/openapi"
 )
@@ -46,9 +47,17 @@ func alreadyHas(ca *store.CA, spec openapi.CASpec) (bool, error) {
 	}
 	switch {
 	case spec.Certificate != "" || spec.Key != "":
+		key, err := signer.ImportKey(spec.Key)
+		if err != nil {
+			// Starting a rotation says best what is wrong with it.
+			return false, nil
+		}
 		given, _ := pki.ParseCertificates([]byte(spec.Certificate))
 		return slices.ContainsFunc(ca.Generations, func(g *store.Generation) bool {
-			return g.State != openapi.GenerationStateRetired && len(g.Chain) > 0 && slices.ContainsFunc(given, g.Chain[0].Equal) &&
+			if g.State == openapi.GenerationStateRetired || !pki.SameKey(g.PublicKey, key.Public()) {
+				return false
+			}
+			return ca.Name == policy.ServiceAccount || len(g.Chain) > 0 && slices.ContainsFunc(given, g.Chain[0].Equal) &&
 				!slices.ContainsFunc(given, func(other *x509.Certificate) bool { return !slices.ContainsFunc(g.Chain, other.Equal) })
 		}), nil
 	case spec.External:
