@@ -86,7 +86,7 @@ func (f Failures) Explain(r *http.Request, caller *access.Caller, cluster string
 	return StatusOf(code), detail
 }
 
-// Redact hides the secret of a token that was sent where a name belongs.
-func Redact(text string) string { return tokenSecret.ReplaceAllString(text, "${1}…") }
+// Redact hides a token's secret or a private key that was sent where a name belongs.
+func Redact(text string) string { return secret.ReplaceAllString(text, "${1}${2}…") }
 
-var tokenSecret = regexp.MustCompile(`(?i)(cas_[a-z2-7]{12}_)[a-z2-7]+`)
+var secret = regexp.MustCompile(`(?i)(cas_[a-z2-7]{12}_)[a-z2-7]+|(PRIVATE KEY-----)[^"]*`)
