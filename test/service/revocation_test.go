@@ -1,0 +1,198 @@
+package service
+
+import (
+	"crypto/x509"
+	"encoding/pem"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"caserver/internal/pki"
+	"caserver/openapi"
+)
+
+func (c *cluster) crl(ca string) *x509.RevocationList {
+	c.t.Helper()
+	return must(x509.ParseRevocationList(must(c.GetCRL(ctx, c.name, ca))(c.t)))(c.t)
+}
+
+func listed(list *x509.RevocationList) []string {
+	return each(list.RevokedCertificateEntries, func(e x509.RevocationListEntry) string { return pki.SerialOf(e.SerialNumber).String() })
+}
+
+func TestEveryWayToRevokeIsIdempotent(t *testing.T) {
+	c := onShared(t).generic()
+	bystander := c.host("bystander", "")
+	var all []string
+	for i, selection := range []func(*leaf) openapi.RevokeSelection{
+		func(l *leaf) openapi.RevokeSelection { return openapi.RevokeSelection{Certificate: l.pem()} },
+		func(l *leaf) openapi.RevokeSelection {
+			return openapi.RevokeSelection{Cluster: c.name, Holder: strings.ToUpper(l.DNSNames[0]), Profile: "db"}
+		},
+		func(l *leaf) openapi.RevokeSelection { return openapi.RevokeSelection{Key: c.record(l).KeySHA256} },
+		func(l *leaf) openapi.RevokeSelection { return openapi.RevokeSelection{Key: l.pem()} },
+		func(l *leaf) openapi.RevokeSelection { return openapi.RevokeSelection{Key: csrFor(t, l.key)} },
+		func(l *leaf) openapi.RevokeSelection {
+			return openapi.RevokeSelection{Key: string(pki.Encode("PUBLIC KEY", l.RawSubjectPublicKeyInfo))}
+		},
+	} {
+		l := c.host(fmt.Sprint("h", i), "")
+		inOrder(t, "revoked", must(c.Revoke(ctx, selection(l)))(t).Revoked, l.serial)
+		when, again := c.record(l).RevokedAt, must(c.viaPeer().Revoke(ctx, selection(l)))(t)
+		equal(t, "revoked anew and already", [2]int{len(again.Revoked), again.AlreadyRevoked}, [2]int{0, 1})
+		equal(t, "time of revocation", c.record(l).RevokedAt, when)
+		all = append(all, l.serial)
+	}
+	sameSet(t, "listed", listed(c.crl("db")), all...)
+	equal(t, "events", len(c.audit("certificate.revoke")), len(all))
+	equal(t, "the bystander", c.record(bystander).State, openapi.CertificateStateCurrent)
+}
+
+func TestRevokingWhatWasNeverIssuedFails(t *testing.T) {
+	c := onShared(t).generic()
+	l := c.host("a", "")
+	for _, serial := range []string{"nonsense", "0", pki.NewSerial().String()} {
+		refused(c.RevokeCertificate(ctx, serial, openapi.RevokeRequest{}))(t, "not_found")
+	}
+	lookalike := outsider(t, &x509.Certificate{SerialNumber: l.SerialNumber}, nil)
+	ca := string(pki.EncodeChain(c.bundle("db")))
+	for _, selection := range []openapi.RevokeSelection{{Certificate: lookalike.pem()}, {Key: lookalike.pem()}, {Certificate: ca}, {Key: ca}, {Cluster: c.name, Holder: "b"}} {
+		refused(c.Revoke(ctx, selection))(t, "not_found")
+	}
+	for _, selection := range []openapi.RevokeSelection{{}, {Cluster: c.name}, {Holder: l.DNSNames[0]}, {Certificate: l.pem(), Key: l.pem()}, {Certificate: l.pem(), Reason: "certificateHold"}} {
+		refused(c.Revoke(ctx, selection))(t, "invalid")
+	}
+	inOrder(t, "listed", listed(c.crl("db")))
+}
+
+func TestReasonsReachTheList(t *testing.T) {
+	c := onShared(t).generic()
+	want := map[string]int{}
+	for reason, code := range map[string]int{"": 0, "keyCompromise": 1, "affiliation-changed": 3, "Superseded": 4, "cessationOfOperation": 5, "privilegeWithdrawn": 9} {
+		want[c.revoke(c.host("a", ""), reason).Revoked[0]] = code
+	}
+	got, list := map[string]int{}, c.crl("db")
+	for i, serial := range listed(list) {
+		got[serial] = list.RevokedCertificateEntries[i].ReasonCode
+	}
+	equal(t, "reasons", got, want)
+}
+
+func TestACompromisedKeyTakesAllItsCertificates(t *testing.T) {
+	c := onShared(t).generic()
+	first, otherKey := c.host("a", ""), c.host("a", "")
+	second := c.issueWith(first.key, "db", openapi.SignRequest{}, "CN=a.db.example.com")
+	inOrder(t, "revoked as superseded", c.revoke(first, "superseded").Revoked, first.serial)
+	inOrder(t, "revoked as compromised", c.revoke(first, "keyCompromise").Revoked, second.serial)
+	equal(t, "reason", c.record(first).RevocationReason, "keyCompromise")
+	equal(t, "the other key's", c.record(otherKey).RevocationReason, "")
+
+	// Banning a key is a change even where it leaves nothing to revoke.
+	c.revoke(otherKey, "")
+	c.revoke(otherKey, "keyCompromise")
+	c.revoke(otherKey, "keyCompromise")
+	c.revoke(otherKey, "superseded")
+	equal(t, "reason", c.record(otherKey).RevocationReason, "keyCompromise")
+	inOrder(t, "banned", each(c.audit("key.compromise"), func(e openapi.AuditEvent) string { return e.Target }), c.record(otherKey).KeySHA256, c.record(first).KeySHA256)
+}
+
+func TestARevocationSaysWhoWillIgnoreIt(t *testing.T) {
+	c := onShared(t).kubernetes()
+	for profile, words := range map[string]string{"admin": "RBAC rotate", "kubelet": "kube-apiserver Node", "front-proxy-client": "front-proxy", "etcd-client": "--client-crl-file"} {
+		mentions(t, fmt.Sprint(c.revoke(c.issue(profile, "cp1"), "").Warnings), strings.Fields(words)...)
+	}
+	held := []*leaf{c.issue("kubelet", "w1"), c.issue("kubelet", "w1"), c.issue("kubelet-serving", "w1")}
+	sameSet(t, "by holder and profile", must(c.Revoke(ctx, openapi.RevokeSelection{Cluster: c.name, Holder: "w1", Profile: "kubelet"}))(t).Revoked, serials(held[:2]...)...)
+	succeed(t, c.DeleteNode(ctx, c.name, "w1"))
+	equal(t, "reason after deleting the node", c.record(held[2]).RevocationReason, "cessationOfOperation")
+}
+
+func TestAListHoldsEveryRevocationThatHasReturnedOnAnyReplica(t *testing.T) {
+	c := onShared(t).generic()
+	replicas, issuer := []*cluster{c, c.viaPeer()}, c.bundle("db")[0]
+	empty := c.crl("db")
+	succeed(t, empty.CheckSignatureFrom(issuer))
+	block, _ := pem.Decode(must(replicas[1].GetCRLPEM(ctx, c.name, "db"))(t))
+	equal(t, "the PEM list", *block, pem.Block{Type: "X509 CRL", Headers: map[string]string{}, Bytes: empty.Raw})
+
+	var leaves []*leaf
+	for i := range 24 {
+		leaves = append(leaves, c.host(fmt.Sprint("h", i), ""))
+	}
+	fetched, errs := together(len(leaves), func(i int) ([]byte, error) {
+		if _, err := replicas[i%2].RevokeCertificate(ctx, leaves[i].serial, openapi.RevokeRequest{}); err != nil {
+			return nil, err
+		}
+		return replicas[(i+1)%2].GetCRL(ctx, c.name, "db")
+	})
+	lists := []*x509.RevocationList{empty}
+	for i, err := range errs {
+		list := must(x509.ParseRevocationList(must(fetched[i], err)(t)))(t)
+		succeed(t, list.CheckSignatureFrom(issuer))
+		equal(t, "the list has the serial", slices.Contains(listed(list), leaves[i].serial), true)
+		lists = append(lists, list)
+	}
+	slices.SortFunc(lists, func(a, b *x509.RevocationList) int { return a.Number.Cmp(b.Number) })
+	for i, later := range lists[1:] {
+		if earlier := lists[i]; len(listed(later)) < len(listed(earlier)) || later.Number.Cmp(earlier.Number) == 0 && !slices.Equal(later.Raw, earlier.Raw) {
+			t.Errorf("list %v has %d entries, and list %v has %d", earlier.Number, len(listed(earlier)), later.Number, len(listed(later)))
+		}
+	}
+}
+
+// Signatures are random, so two builds never give the same bytes.
+func TestAFloodOfFetchesCausesOneRebuild(t *testing.T) {
+	c := onShared(t).generic()
+	replicas := []*cluster{c.nobody(), c.nobody().viaPeer()}
+	c.crl("db")
+	c.revoke(c.host("a", ""), "")
+	lists, errs := together(30, func(i int) ([]byte, error) { return replicas[i%2].GetCRL(ctx, c.name, "db") })
+	for i, err := range errs {
+		equal(t, "the list", must(lists[i], err)(t), lists[0])
+	}
+}
+
+func TestAnIdleListStaysFreshAndDropsWhatHasExpired(t *testing.T) {
+	c := onOwn(t).generic()
+	brief, long := c.host("brief", "1h"), c.host("long", "")
+	c.revoke(brief, "")
+	c.revoke(long, "")
+	previous := c.crl("db")
+	// The last step is a clock that is set back.
+	for _, step := range []time.Duration{2 * day, 30 * day, -10 * day} {
+		c.service.Advance(step)
+		list, now := c.nobody().crl("db"), c.service.Now()
+		inOrder(t, "listed", listed(list), long.serial)
+		if list.ThisUpdate.After(now) || list.NextUpdate.Before(now.Add(5*day)) || list.Number.Cmp(previous.Number) <= 0 {
+			t.Errorf("at %v list %v, after %v, runs from %v to %v", now, list.Number, previous.Number, list.ThisUpdate, list.NextUpdate)
+		}
+		previous = list
+	}
+	c.service.Restart()
+	equal(t, "the list after a restart", c.nobody().crl("db").Raw, previous.Raw)
+}
+
+func TestEachGenerationHasAListOfItsOwn(t *testing.T) {
+	c := onShared(t).generic()
+	old := c.host("a", "")
+	c.rotate("db", openapi.RotationSpec{})
+	c.advance("db")
+	fresh := c.host("a", "")
+	c.revoke(old, "")
+	c.revoke(fresh, "")
+	bundle := c.bundle("db")
+	for i, l := range []*leaf{old, fresh} {
+		list := must(x509.ParseRevocationList(must(c.viaPeer().GetGenerationCRL(ctx, c.name, "db", i+1))(t)))(t)
+		succeed(t, list.CheckSignatureFrom(bundle[1-i]))
+		inOrder(t, "listed", listed(list), l.serial)
+	}
+	succeed(t, c.crl("db").CheckSignatureFrom(bundle[0]))
+	sameSet(t, "the combined list", listed(c.crl("db")), serials(old, fresh)...)
+
+	c.advance("db")
+	c.awaitPhase("db", openapi.PhaseDone)
+	inOrder(t, "the combined list at the end", listed(c.crl("db")), fresh.serial)
+	refused(c.GetGenerationCRLPEM(ctx, c.name, "db", 1))(t, "not_found")
+}
