@@ -36,7 +36,7 @@ const (
 )
 
 // A limiter is a listener that bounds the memory of its connections. When it is full, a newcomer takes the place of
-// the connection that is furthest past its grace, or waits. So clients that stall or idle cannot keep others out,
+// a connection that is past its grace, or waits. So clients that stall or idle cannot keep others out,
 // and a crowd of honest ones queues.
 type limiter struct {
 	net.Listener
@@ -65,7 +65,7 @@ func (l *limiter) Accept() (net.Conn, error) {
 	c := &connection{Conn: conn, limiter: l, received: -plainHello}
 	for !l.admit(c) {
 		now := l.clock()
-		if oldest := l.worst(func(c *connection) int64 { return now - c.safeUntil.Load() }); oldest != nil {
+		if oldest := l.worst(func(c *connection) int64 { return c.expendable(now) }); oldest != nil {
 			l.drop(oldest, "too many connections")
 		} else {
 			time.Sleep(5 * time.Millisecond)
@@ -135,6 +135,7 @@ type connection struct {
 	net.Conn
 	limiter   *limiter
 	safeUntil atomic.Int64
+	idle      atomic.Bool
 	weight    atomic.Int64
 
 	mu sync.Mutex
@@ -147,6 +148,15 @@ type connection struct {
 
 func (c *connection) protect(grace time.Duration) {
 	c.safeUntil.Store(c.limiter.clock() + int64(grace))
+}
+
+// expendable is above zero once the grace is over. Closing an idle connection fails no request, so those go first.
+func (c *connection) expendable(now int64) int64 {
+	overdue := now - c.safeUntil.Load()
+	if overdue > 0 && c.idle.Load() {
+		return overdue + int64(time.Hour)
+	}
+	return overdue
 }
 
 // update applies a change, and weighs the connection again.
@@ -167,6 +177,9 @@ func (c *connection) update(change func()) {
 
 func (c *connection) Read(p []byte) (int, error) {
 	n, err := c.Conn.Read(p)
+	if n > 0 && c.idle.Swap(false) {
+		c.protect(openingGrace)
+	}
 	c.update(func() { c.received += int64(n) })
 	for l := c.limiter; l.input.Load() > inputBudget; {
 		heavy := l.worst(func(c *connection) int64 { return c.weight.Load() })
@@ -180,6 +193,7 @@ func (c *connection) Read(p []byte) (int, error) {
 
 func (c *connection) work(header http.Header) {
 	c.protect(workingGrace)
+	c.idle.Store(false)
 	c.update(func() {
 		c.parsed = true
 		for _, values := range header {
@@ -190,6 +204,7 @@ func (c *connection) work(header http.Header) {
 
 func (c *connection) rest() {
 	c.protect(idleGrace)
+	c.idle.Store(true)
 	c.update(func() { c.peak, c.received, c.fields, c.parsed = max(c.peak, c.received), 0, 0, false })
 }
 
