@@ -107,7 +107,7 @@ func (r *Reader) Evidence(ctx context.Context, c *Cluster, ca *CA) (*Evidence, e
 		batch.Queue("SELECT n.id, n.name, "+report+` FROM nodes n LEFT JOIN LATERAL (SELECT * FROM reports WHERE node_id = n.id LIMIT 1) r ON true
 			WHERE n.cluster_id = $1 AND NOT n.cut_off AND ($2 OR n.roles && $3)`, c.ID, ca.Name == policy.NodeCA, roles).Query(scanWitnesses)
 	}
-	// A certificate counts as a node's only while the node uses the CA, and the profile takes its names from nodes.
+	// A certificate counts as a node's only while the profile takes its names from nodes, and the node has its role.
 	now := r.store.Now()
 	const held = " FROM holders h WHERE cluster_id = $1 AND generation_id = ANY($2) AND not_after > $3 AND profile <> ALL($4) AND "
 	const ofNode = "(node_id IS NOT NULL AND profile = ANY($5))"
@@ -118,7 +118,7 @@ func (r *Reader) Evidence(ctx context.Context, c *Cluster, ca *CA) (*Evidence, e
 		var serial, lagging []byte
 		_, err := pgx.ForEachRow(rows, []any{&nodeID, &holder, &profile, &issued, &serial, &lagging, &lagged}, func() error {
 			w := byID[nodeID]
-			if w == nil {
+			if p, _ := c.Profile(profile); w == nil || !p.Serves(&policy.Node{Roles: w.Roles}) {
 				if e.Others[issued]++; !slices.Contains(current, issued) && len(e.Stragglers) < NamedHolders {
 					e.Stragglers = append(e.Stragglers, Straggler{holder, profile})
 				}
