@@ -159,6 +159,8 @@ func (g goal) unmet(w *store.Witness) string {
 		return ""
 	case g.ca == policy.ServiceAccount && w.SigningKeyID != g.to:
 		return "has not reported that it signs with the new key"
+	case w.Imported && len(w.Leaves) == 0 && slices.Contains(policy.KubeadmCAs, g.ca):
+		return "was imported, and has not reported which certificate it uses"
 	}
 	for _, leaf := range w.Leaves {
 		switch {

@@ -27,6 +27,8 @@ type Evidence struct {
 type Witness struct {
 	Name  string
 	Roles []string
+	// Imported says that the node may use certificates that are not on record.
+	Imported bool
 	// ReportedAt is zero if the node never reported.
 	ReportedAt   time.Time
 	Trusts       []string
@@ -74,7 +76,7 @@ func (r *Reader) Evidence(ctx context.Context, c *Cluster, ca *CA) (*Evidence, e
 		var w Witness
 		var reported []string
 		var serials [][]byte
-		_, err := pgx.ForEachRow(rows, []any{&id, &w.Name, &w.Roles, &at, &w.Trusts, &w.SigningKeyID, &w.Problem, &reported, &serials}, func() error {
+		_, err := pgx.ForEachRow(rows, []any{&id, &w.Name, &w.Imported, &w.Roles, &at, &w.Trusts, &w.SigningKeyID, &w.Problem, &reported, &serials}, func() error {
 			node := w
 			node.ReportedAt = utc(at)
 			node.Trusts = slices.DeleteFunc(node.Trusts, func(f string) bool { return !slices.Contains(fingerprints, f) })
@@ -96,11 +98,11 @@ func (r *Reader) Evidence(ctx context.Context, c *Cluster, ca *CA) (*Evidence, e
 	case c.Name == policy.SystemCluster:
 		// No node holds a certificate of this CA, so only what each trusts is read.
 		batch.Queue(`
-			SELECT n.id, k.name || '/' || n.name, NULL::text[], r.reported_at, ARRAY(SELECT f FROM unnest($1::text[]) f WHERE f = ANY(r.trusts)), '',
+			SELECT n.id, k.name || '/' || n.name, false, NULL::text[], r.reported_at, ARRAY(SELECT f FROM unnest($1::text[]) f WHERE f = ANY(r.trusts)), '',
 				coalesce(r.problems[1], ''), NULL::text[], NULL::bytea[]
 			FROM reports r JOIN nodes n ON n.id = r.node_id JOIN clusters k ON k.id = n.cluster_id`, fingerprints).Query(scanWitnesses)
 	default:
-		const report = "n.roles, r.reported_at, r.trusts, coalesce(r.signing_key_id, ''), coalesce(r.problems[1], ''), r.profiles, r.serials"
+		const report = "n.imported, n.roles, r.reported_at, r.trusts, coalesce(r.signing_key_id, ''), coalesce(r.problems[1], ''), r.profiles, r.serials"
 		if ca.Name == policy.ServiceAccount {
 			roles = policy.ServiceAccountRoles
 		}
