@@ -66,9 +66,9 @@ func (s *Service) Sign(ctx context.Context, caller *access.Caller, r Request) (*
 	}
 	current := view{cluster: c, nodes: s.Store, reader: &s.Store.Reader}
 	d, err := s.decide(ctx, current, caller, r, csr)
-	if r.Kubernetes != nil && problem.IsRefusal(err) {
-		// Another copy of kube-signer may have had this very request signed between two reads, which makes the
-		// node look taken. A refusal fails the request for good, and a second look finds the claim.
+	if mayRegister(caller) && problem.IsRefusal(err) {
+		// A retry, or another copy of kube-signer, may have had this very request signed between two reads, which
+		// makes the node look taken. A refusal fails the request for good, and a second look finds the claim.
 		d, err = s.decide(ctx, current, caller, r, csr)
 	}
 	switch {
@@ -84,9 +84,14 @@ func (s *Service) Sign(ctx context.Context, caller *access.Caller, r Request) (*
 	return s.signAlone(ctx, caller, r, csr)
 }
 
+// mayRegister reports whether the caller's requests can bring in a node that is not known yet.
+func mayRegister(caller *access.Caller) bool {
+	return caller.Role == openapi.RoleKubeSigner || caller.Role == openapi.RoleEnroll && caller.Node == ""
+}
+
 // decideOnHints returns nil unless the caches say that the request can simply be signed.
 func (s *Service) decideOnHints(ctx context.Context, caller *access.Caller, r Request, csr *pki.CSR) *decision {
-	if caller.Role == openapi.RoleKubeSigner || caller.Role == openapi.RoleEnroll && caller.Node == "" {
+	if mayRegister(caller) {
 		return nil
 	}
 	c, err := s.Store.Hints().Cluster(ctx, r.Cluster)
