@@ -71,6 +71,19 @@ func TestAnImportedClusterKeepsItsKeysAndCertificates(t *testing.T) {
 	inOrder(t, "listed after the renewal", listed(c.crl("kubernetes")), old.serial)
 }
 
+func TestAnImportedNodeBlocksARotationUntilItShowsANewCertificate(t *testing.T) {
+	c := onShared(t)
+	request := newKubeadm(t).request(t, openapi.ImportedNode{Name: "w1", Roles: worker})
+	request.NodesComplete = true
+	must(c.ImportCluster(ctx, c.name, request))(t)
+	c.rotate("kubernetes", openapi.RotationSpec{})
+	succeed(t, c.PostReport(ctx, c.name, "w1", openapi.Report{Trusts: each(c.bundle("kubernetes"), fingerprint)}))
+	c.advance("kubernetes")
+	c.blockedBy("kubernetes", "w1")
+	c.boot("w1")
+	c.advance("kubernetes")
+}
+
 func TestAFaultyImportLeavesNothing(t *testing.T) {
 	c, cas := onShared(t), newKubeadm(t)
 	expired, notCA := authority("etcd"), authority("etcd")

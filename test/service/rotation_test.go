@@ -183,6 +183,21 @@ func TestARollbackRetiresTheNewGenerationByTheSameSteps(t *testing.T) {
 	c.checkPeers(fleet)
 }
 
+func TestANodeThatLostARoleIsToldToRevokeWhatItCannotRenew(t *testing.T) {
+	c := onShared(t).kubernetes()
+	c.issue("apiserver", "cp1")
+	c.addNode("cp1", worker)
+	c.rotate("kubernetes", openapi.RotationSpec{})
+	c.awaitPhase("kubernetes", openapi.PhaseStaged, c.boot("cp1"), c.boot("w1"), c.boot("w2"))
+	c.advance("kubernetes")
+	for _, node := range []string{"cp1", "w1", "w2"} {
+		c.boot(node)
+	}
+	refused(c.AdvanceRotation(ctx, c.name, "kubernetes", openapi.Advance{}))(t, "rotation_blocked", "cp1", "apiserver", "revoke")
+	must(c.Revoke(ctx, openapi.RevokeSelection{Cluster: c.name, Holder: "cp1", Profile: "apiserver"}))(t)
+	c.advance("kubernetes")
+}
+
 func TestANodeThatWasForcedPastComesBack(t *testing.T) {
 	c := onShared(t).generic()
 	fleet := c.brokers("alive", "off")

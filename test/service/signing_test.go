@@ -142,6 +142,15 @@ func TestNamesAreNormalisedBeforePolicy(t *testing.T) {
 		"O=writers", "O=readers", "CN=b.db.example.com")
 }
 
+func TestAWildcardIsSignedOnlyWhereSwitchedOn(t *testing.T) {
+	c := onShared(t).generic()
+	c.setProfile("db", openapi.ProfileSpec{CA: "db", Usages: serverOnly, Wildcards: true, Allow: openapi.Allow{DNSNames: []string{"*.db.example.com"}}})
+	succeed(t, c.issue("db", "", "DNS=*.db.example.com").VerifyHostname("a.db.example.com"))
+	for _, wider := range []string{"DNS=*.example.com", "DNS=*.*.example.com", "DNS=a*.db.example.com"} {
+		refused(c.ask("db", "", wider))(t, "name_not_allowed")
+	}
+}
+
 func TestANameBelongsToOneNode(t *testing.T) {
 	c := onShared(t).kubernetes()
 	for _, spec := range []openapi.NodeSpec{
@@ -236,56 +245,6 @@ func TestSerialsAreReadAsOpenSSLPrintsThem(t *testing.T) {
 	for _, spelling := range []string{strings.ToUpper(l.serial), "serial=" + strings.ToUpper(l.serial), colons, "00:" + colons, "0x" + l.serial, " " + colons + "\n"} {
 		equal(t, spelling, must(c.GetCertificate(ctx, spelling))(t).Certificate, l.pem())
 	}
-}
-
-// In each case the first replica has the old state in its caches when the other changes it.
-func TestAChangeOnOneReplicaBindsTheOtherAtOnce(t *testing.T) {
-	c := onShared(t).kubernetes()
-	peer := c.viaPeer()
-
-	c.issue("kubelet-serving", "w1")
-	peer.addNode("w1", worker, "192.0.2.99")
-	sameSet(t, "names", c.issue("kubelet-serving", "w1").names(), "w1", "192.0.2.99")
-	peer.addNode("w1", []string{"storage"})
-	refused(c.ask("kubelet-serving", "w1"))(t, "role_not_allowed")
-	peer.addNode("w1", worker)
-	c.issue("kubelet-serving", "w1")
-
-	peer.setProfile("kubelet-serving", openapi.ProfileSpec{Approval: openapi.ApprovalManual})
-	equal(t, "status", must(c.ask("kubelet-serving", "w1"))(t).Status, openapi.SignStatusPending)
-
-	must(peer.StartRotation(ctx, c.name, "etcd", openapi.RotationSpec{Manual: true}))(t)
-	c.issue("etcd-peer", "cp1")
-	must(peer.AdvanceRotation(ctx, c.name, "etcd", openapi.Advance{Force: true}))(t)
-	equal(t, "generation", c.record(c.issue("etcd-peer", "cp1")).Generation, 2)
-
-	c.issue("kubelet", "w2")
-	succeed(t, peer.DeleteNode(ctx, c.name, "w2"))
-	refused(c.ask("kubelet", "w2"))(t, "not_found")
-
-	succeed(t, peer.DeleteCluster(ctx, c.name, openapi.DeleteClusterParams{Confirm: c.name}))
-	refused(c.ask("kubelet", "w1"))(t, "not_found")
-}
-
-func TestOneRefusalNeverFailsItsBatch(t *testing.T) {
-	c := onShared(t).generic()
-	taken := c.host("first", "")
-	results, errs := together(60, func(i int) (*openapi.SignResult, error) {
-		key := taken.key
-		if i%3 != 0 {
-			key = newKey(t)
-		}
-		return c.askWith(key, "db", "", fmt.Sprintf("DNS=h%d.db.example.com", i))
-	})
-	issued := serials(taken)
-	for i, err := range errs {
-		if i%3 == 0 {
-			refused(err)(t, "key_in_use")
-		} else {
-			issued = append(issued, must(results[i], err)(t).Serial)
-		}
-	}
-	sameSet(t, "stored", c.viaPeer().inventory(openapi.ListCertificatesParams{}), issued...)
 }
 
 func TestDryRunShowsThePlanAndChangesNothing(t *testing.T) {

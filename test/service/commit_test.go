@@ -1,0 +1,88 @@
+package service
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+
+	"caserver/openapi"
+)
+
+// In each case the first replica has the old state in its caches when the other changes it.
+func TestAChangeOnOneReplicaBindsTheOtherAtOnce(t *testing.T) {
+	c := onShared(t).kubernetes()
+	peer := c.viaPeer()
+
+	c.issue("kubelet-serving", "w1")
+	peer.addNode("w1", worker, "192.0.2.99")
+	sameSet(t, "names", c.issue("kubelet-serving", "w1").names(), "w1", "192.0.2.99")
+	peer.addNode("w1", []string{"storage"})
+	refused(c.ask("kubelet-serving", "w1"))(t, "role_not_allowed")
+	peer.addNode("w1", worker)
+	c.issue("kubelet-serving", "w1")
+
+	peer.setProfile("kubelet-serving", openapi.ProfileSpec{Approval: openapi.ApprovalManual})
+	equal(t, "status", must(c.ask("kubelet-serving", "w1"))(t).Status, openapi.SignStatusPending)
+
+	must(peer.StartRotation(ctx, c.name, "etcd", openapi.RotationSpec{Manual: true}))(t)
+	c.issue("etcd-peer", "cp1")
+	must(peer.AdvanceRotation(ctx, c.name, "etcd", openapi.Advance{Force: true}))(t)
+	equal(t, "generation", c.record(c.issue("etcd-peer", "cp1")).Generation, 2)
+
+	c.issue("kubelet", "w2")
+	succeed(t, peer.DeleteNode(ctx, c.name, "w2"))
+	refused(c.ask("kubelet", "w2"))(t, "not_found")
+
+	succeed(t, peer.DeleteCluster(ctx, c.name, openapi.DeleteClusterParams{Confirm: c.name}))
+	refused(c.ask("kubelet", "w1"))(t, "not_found")
+}
+
+func TestOneRefusalNeverFailsItsBatch(t *testing.T) {
+	c := onShared(t).generic()
+	taken := c.host("first", "")
+	results, errs := together(60, func(i int) (*openapi.SignResult, error) {
+		key := taken.key
+		if i%3 != 0 {
+			key = newKey(t)
+		}
+		return c.askWith(key, "db", "", fmt.Sprintf("DNS=h%d.db.example.com", i))
+	})
+	issued := serials(taken)
+	for i, err := range errs {
+		if i%3 == 0 {
+			refused(err)(t, "key_in_use")
+		} else {
+			issued = append(issued, must(results[i], err)(t).Serial)
+		}
+	}
+	sameSet(t, "stored", c.viaPeer().inventory(openapi.ListCertificatesParams{}), issued...)
+}
+
+func TestRequestsShareCommitsAndNoCertificateLeavesWithoutItsRow(t *testing.T) {
+	c := onOwn(t).generic()
+	database := must(pgx.Connect(ctx, c.service.Storage.DatabaseURL))(t)
+	defer database.Close(ctx)
+	// Commits become slow enough for requests to queue, and the database rejects one holder's row.
+	must(database.Exec(ctx, `
+		CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.2); RETURN NULL; END';
+		CREATE TRIGGER dawdle AFTER INSERT ON certificates EXECUTE FUNCTION dawdle();
+		ALTER TABLE certificates ADD CHECK (holder <> 'h20.db.example.com')`))(t)
+
+	const requests, rejected = 40, 20
+	results, errs := together(requests, func(i int) (*openapi.SignResult, error) {
+		return c.service.Admin.Sign(ctx, c.name, "db", openapi.SignRequest{CSR: csrFor(t, newKey(t), fmt.Sprintf("DNS=h%d.db.example.com", i))})
+	})
+	var issued []string
+	for i, err := range errs {
+		if i == rejected {
+			refused(err)(t, "internal")
+		} else {
+			issued = append(issued, must(results[i], err)(t).Serial)
+		}
+	}
+	sameSet(t, "stored", c.inventory(openapi.ListCertificatesParams{}), issued...)
+	seen := c.scrape()
+	equal(t, "issued", seen.value("certificates_issued_total"), requests-1)
+	equal(t, "some commit was shared", seen.value("commit_batch_size_count") < seen.value("commit_batch_size_sum"), true)
+}
