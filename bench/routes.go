@@ -82,7 +82,7 @@ func (t *tour) walkNodes() {
 	_, _, err = own.PollAssignment(ctx, mainCluster, name, etag)
 	poll(nil, err)
 	t.time("report")(nil, own.PostReport(ctx, mainCluster, name, openapi.Report{Agent: "bench", Certificates: map[string]string{policy.NodeProfile: issued.Serial}}))
-	t.time("ask for a lease")(own.PostLease(ctx, mainCluster, name, openapi.LeaseRequest{Service: "kube-apiserver"}))
+	t.time("ask for a lease")(own.PostLease(ctx, mainCluster, name, openapi.LeaseRequest{Service: "apiserver"}))
 	t.time("sa.key")(own.GetServiceAccountKey(ctx, mainCluster))
 	t.time("cut a node off")(t.RevokeNode(ctx, mainCluster, name, openapi.RevokeRequest{}))
 	t.time("readmit a node")(t.ReadmitNode(ctx, mainCluster, name))

@@ -16,7 +16,7 @@ import (
 var (
 	inventoryFilters = []string{
 		"", "cluster=prod", "cluster=system", "ca=etcd", "ca=serving", "profile=kubelet", "profile=user", "holder=prod-node-5",
-		"name=prod-node-5", "name=10.0.0.5", "name=nothing.example.com", "cluster=prod&profile=apiserver", "cluster=prod&ca=etcd",
+		"name=prod-node-5", "name=10.0.0.5", "name=kubernetes", "name=nothing.example.com", "cluster=prod&profile=apiserver", "cluster=prod&ca=etcd",
 		"cluster=system&profile=kubelet", "ca=node&profile=kubelet",
 	}
 	inventoryStates = []string{"", "state=current", "state=superseded", "state=revoked", "state=expired", "expires_within=30d", "state=current&expires_within=60d"}

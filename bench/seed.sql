@@ -8,7 +8,7 @@ SET LOCAL maintenance_work_mem = '512MB';
 SET LOCAL temp_buffers = '512MB';
 
 CREATE TEMPORARY TABLE samples AS
-SELECT DISTINCT ON (profile) profile, ca, serial, der FROM certificates WHERE holder <> 'caserver' ORDER BY profile;
+SELECT DISTINCT ON (profile) profile, ca, serial, names, der FROM certificates WHERE holder <> 'caserver' ORDER BY profile;
 
 CREATE TEMPORARY TABLE signers AS
 SELECT a.cluster_id, a.name AS ca, g.id AS generation_id FROM cas a JOIN generations g ON g.ca_id = a.id;
@@ -42,8 +42,7 @@ FROM added, unnest('{node.create,token.create}'::text[]) action ORDER BY 1;
 CREATE TEMPORARY TABLE history AS
 WITH held AS (
     SELECT n.cluster_id, n.id AS node_id, n.name AS holder, s.profile,
-        CASE WHEN s.profile IN ('apiserver', 'kubelet-serving', 'etcd-server', 'etcd-peer') THEN n.dns_names || n.ips ELSE '{}' END ||
-            CASE WHEN s.profile LIKE 'kubelet%' THEN ARRAY['system:node:' || n.name] WHEN s.profile = 'node' THEN n.dns_names ELSE '{}' END AS names,
+        string_to_array(replace(replace(array_to_string(s.names, ' '), 'sample', n.name), '192.0.2.1', n.ips[1]), ' ') AS names,
         now() - (n.id * 7919 % 5000 / 5000.0 * 60 + CASE WHEN n.id % 100 = 0 THEN 35 ELSE 0 END) * interval '1 day' - random() * interval '1 second' AS latest
     FROM nodes n JOIN samples s ON s.profile IN ('node', 'kubelet', 'kubelet-serving') OR 'etcd' = ANY(n.roles) AND s.profile <> 'service'
 )
@@ -67,13 +66,13 @@ DO $$ BEGIN EXECUTE (SELECT 'DROP INDEX ' || string_agg(indexname, ', ') FROM in
 INSERT INTO certificates (issued_at, not_before, not_after, cluster_id, generation_id, node_id, serial, ca, profile, holder,
     key_hash, names, actor, on_behalf_of, source, class, der)
 SELECT issued_at, not_before, not_after, cluster_id, generation_id, node_id, i.serial, i.ca, profile, holder,
-    sha256(i.serial), names, CASE WHEN revoked THEN 'token:seed' ELSE 'node:' || holder END, '', '192.0.2.1',
+    sha256(i.serial), i.names, CASE WHEN revoked THEN 'token:seed' ELSE 'node:' || holder END, '', '192.0.2.1',
     CASE WHEN revoked THEN '' ELSE 'selfnodeclient' END, overlay(s.der PLACING i.serial FROM position(s.serial IN s.der))
 FROM issued i JOIN samples s USING (profile);
 
 DO $$ BEGIN EXECUTE (SELECT string_agg(indexdef, ';') FROM indexes); END $$;
 
-INSERT INTO keys (hash, cluster, holder) SELECT sha256(serial), c.name, holder FROM issued JOIN clusters c ON c.id = cluster_id;
+INSERT INTO keys (hash, cluster, holder) SELECT sha256(serial), c.name, holder FROM issued JOIN clusters c ON c.id = cluster_id ORDER BY 1;
 
 INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, reported, holder, ca, profile, serial)
 SELECT cluster_id, generation_id, not_before, not_after, due_at(not_before, not_after), node_id, true, holder, ca, profile, serial FROM issued WHERE newest;

@@ -155,7 +155,7 @@ CREATE INDEX certificates_by_time ON certificates (issued_at);
 -- The columns after the time let a search apply its other filters without reading the table.
 CREATE INDEX certificates_by_cluster ON certificates (cluster_id, issued_at, ca, profile);
 CREATE INDEX certificates_by_ca ON certificates (ca, issued_at);
-CREATE INDEX certificates_by_profile ON certificates (profile, issued_at, ca);
+CREATE INDEX certificates_by_profile ON certificates (profile, issued_at, cluster_id, ca);
 CREATE INDEX certificates_by_holder ON certificates (holder, issued_at);
 CREATE INDEX certificates_by_actor ON certificates (actor, issued_at);
 CREATE INDEX certificates_by_expiry ON certificates (not_after, serial, cluster_id, ca, profile);
@@ -193,7 +193,7 @@ CREATE TABLE holders (
     lagging       bytea,
     PRIMARY KEY (cluster_id, holder, profile)
 );
-CREATE INDEX holders_by_expiry ON holders (not_after, serial);
+CREATE INDEX holders_by_expiry ON holders (not_after, serial, cluster_id, ca, profile);
 CREATE INDEX holders_by_due ON holders (due_at);
 CREATE INDEX holders_lagging ON holders (cluster_id) WHERE lagging IS NOT NULL;
 
@@ -222,7 +222,7 @@ CREATE TABLE revocations (
     profile       text COLLATE "C" NOT NULL,
     serial        bytea PRIMARY KEY
 );
-CREATE INDEX revocations_by_time ON revocations (revoked_at, serial);
+CREATE INDEX revocations_by_time ON revocations (revoked_at, serial, cluster_id, ca, profile);
 CREATE INDEX revocations_by_generation ON revocations (generation_id, not_after);
 CREATE INDEX revocations_by_node ON revocations (node_id) WHERE node_id IS NOT NULL;
 

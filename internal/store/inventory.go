@@ -31,18 +31,16 @@ func (r *Reader) Certificates(ctx context.Context, f CertificateFilter, page Pag
 	now := r.store.Now()
 	q.args["now"] = now
 	filter(q, "c.holder = @holder", "holder", f.Holder)
-	const otherNames = "c.names <> ARRAY[c.holder] AND array_remove(c.names, c.holder) @> "
-	filter(q, "(c.holder = @name AND c.holder = ANY(c.names) OR "+otherNames+"ARRAY[@name::text])", "name", f.Name)
-	filter(q, "(c.holder = @mention OR "+otherNames+"ARRAY[lower(@mention::text)])", "mention", f.Mention)
 
-	from, join, table, by, direction := "certificates c", "", "c", "issued_at", "DESC"
+	// The order comes from one table. Own finds that table's row for certificate c.
+	from, table, own, by, direction := "certificates", "c", "", "issued_at", "DESC"
 	at := func(c *Certificate) time.Time { return c.IssuedAt }
 	byExpiry := func(order string) {
 		by, direction, at = "not_after", order, func(c *Certificate) time.Time { return c.NotAfter }
 	}
 	switch f.State {
 	case openapi.CertificateStateCurrent:
-		from, join, table = "holders h", " JOIN certificates c USING (serial, cluster_id, holder, profile)", "h"
+		from, table, own = "holders", "h", "(cluster_id, holder, profile, serial) = (c.cluster_id, c.holder, c.profile, c.serial)"
 		q.where("h.not_after > @now")
 		byExpiry("ASC")
 	case openapi.CertificateStateSuperseded:
@@ -53,15 +51,20 @@ func (r *Reader) Certificates(ctx context.Context, f CertificateFilter, page Pag
 		q.where("c.not_after <= @now", "NOT "+isRevoked)
 		byExpiry("DESC")
 	case openapi.CertificateStateRevoked:
-		from, join, table, by = "revocations v", " JOIN certificates c USING (serial)", "v", "revoked_at"
+		from, table, own, by = "revocations", "v", "serial = c.serial", "revoked_at"
 		at = func(c *Certificate) time.Time { return c.RevokedAt }
 	}
 	if f.ExpiresWithin != 0 {
 		filter(q, table+".not_after > @now AND "+table+".not_after <= @end", "end", now.Add(f.ExpiresWithin))
 		byExpiry("ASC")
 	}
-	if f.Holder != "" || f.Name != "" || f.Mention != "" {
-		from += join
+	switch {
+	case f.Holder == "" && f.Name == "" && f.Mention == "":
+		from += " " + table
+	case own == "":
+		from = named(q, f)
+	default:
+		from = fmt.Sprintf("%s, LATERAL (SELECT * FROM %s WHERE %s LIMIT 1) %s", named(q, f), from, own, table)
 	}
 	// The table that gives the order has these columns too, so a row that they rule out costs no lookup.
 	q.where(table + ".cluster_id NOT IN (SELECT id FROM clusters WHERE deleted_at IS NOT NULL)")
@@ -76,6 +79,19 @@ func (r *Reader) Certificates(ctx context.Context, f CertificateFilter, page Pag
 	found, err := all(ctx, r, scanCertificate, selectCertificates(source)+fmt.Sprintf("ORDER BY c.place %[1]s, c.serial %[1]s", direction), q.arguments()...)
 	found, cursor := cut(q, found, func(c *Certificate) position { return position{at(c), c.Serial} })
 	return found, cursor, err
+}
+
+// named selects as c the certificates with the filter's name or mention. They are found before they are ordered,
+// since the planner has no statistics on names, and would look for a rare one by walking the whole order.
+func named(q *search, f CertificateFilter) string {
+	if f.Name == "" && f.Mention == "" {
+		return "certificates c"
+	}
+	const otherNames = "names <> ARRAY[holder] AND array_remove(names, holder) @> "
+	names := &search{args: q.args}
+	filter(names, "(holder = @name AND holder = ANY(names) OR "+otherNames+"ARRAY[@name::text])", "name", f.Name)
+	filter(names, "(holder = @mention OR "+otherNames+"ARRAY[lower(@mention::text)])", "mention", f.Mention)
+	return "(SELECT * FROM certificates" + names.clause() + "OFFSET 0) c"
 }
 
 // inUse selects the certificate that each holder uses: the one that its node reports, else its newest.
