@@ -9,6 +9,8 @@ import (
 
 	"caserver/client"
 	"caserver/internal/pki"
+	"caserver/internal/policy"
+	"caserver/internal/problem"
 	"caserver/openapi"
 )
 
@@ -74,24 +76,35 @@ func (c *expiryCmd) find(ctx context.Context, a *app) ([]dueItem, error) {
 
 // findCAs is needed because leaves give no warning of their CA's end: capped ever shorter, each is renewed in time.
 func (c *expiryCmd) findCAs(ctx context.Context, api *client.Client) (due []dueItem, err error) {
-	clusters := []openapi.Cluster{{Name: c.Cluster}}
+	var clusters []openapi.Cluster
 	if c.Cluster == "" {
-		if clusters, err = clusterPages(ctx, api).all(); err != nil {
-			return nil, err
-		}
+		clusters, err = clusterPages(ctx, api).all()
+	} else {
+		var cluster *openapi.Cluster
+		cluster, err = orEmpty(api.GetCluster(ctx, c.Cluster))
+		clusters = []openapi.Cluster{*cluster}
+	}
+	if err != nil {
+		return nil, err
 	}
 	// The service has accepted the text, and none gives zero.
 	within, _ := openapi.ParseDuration(c.Within)
 	for _, cluster := range clusters {
-		cas, err := api.ListCAs(ctx, cluster.Name)
-		if err != nil {
-			return nil, err
-		}
-		for _, ca := range cas.Items {
-			for _, g := range ca.Generations {
-				if g.State == openapi.GenerationStateActive && !g.NotAfter.IsZero() && time.Until(g.NotAfter) < cmp.Or(within, pki.Notice(g.NotBefore, g.NotAfter)) {
-					due = append(due, dueItem{Cluster: cluster.Name, CA: ca.Name, NotAfter: g.NotAfter})
-				}
+		for _, ca := range cluster.CAs {
+			// A chain comes from the service's memory, while a list of CAs weighs the report of every node.
+			text, err := api.GetChain(ctx, cluster.Name, ca)
+			if isMissing(err) || client.Code(err) == string(problem.CAUnusable) {
+				// Service-account keys, and a CA that waits for its root, have no certificate.
+				continue
+			} else if err != nil {
+				return nil, err
+			}
+			chain, err := pki.ParseCertificates(text)
+			if err != nil {
+				return nil, err
+			}
+			if end := policy.ChainEnd(chain); time.Until(end) < cmp.Or(within, pki.Notice(chain[0].NotBefore, end)) {
+				due = append(due, dueItem{Cluster: cluster.Name, CA: ca, NotAfter: end})
 			}
 		}
 	}
