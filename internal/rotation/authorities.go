@@ -53,13 +53,23 @@ func alreadyHas(ca *store.CA, spec openapi.CASpec) (bool, error) {
 			return false, nil
 		}
 		given, _ := pki.ParseCertificates([]byte(spec.Certificate))
-		return slices.ContainsFunc(ca.Generations, func(g *store.Generation) bool {
-			if g.State == openapi.GenerationStateRetired || !pki.SameKey(g.PublicKey, key.Public()) {
-				return false
-			}
-			return ca.Name == policy.ServiceAccount || len(g.Chain) > 0 && slices.ContainsFunc(given, g.Chain[0].Equal) &&
+		retired := 0
+		for _, g := range ca.Generations {
+			sameChain := len(g.Chain) > 0 && slices.ContainsFunc(given, g.Chain[0].Equal) &&
 				!slices.ContainsFunc(given, func(other *x509.Certificate) bool { return !slices.ContainsFunc(g.Chain, other.Equal) })
-		}), nil
+			switch {
+			case !pki.SameKey(g.PublicKey, key.Public()) || !sameChain && ca.Name != policy.ServiceAccount:
+			case g.State != openapi.GenerationStateRetired:
+				return true, nil
+			default:
+				retired = g.Number
+			}
+		}
+		// A provisioning script that runs again must not undo a rotation.
+		if retired != 0 {
+			err = problem.New(problem.Conflict, "that is generation %d of CA %q, which is retired, so importing it would undo a rotation. If that is meant, start a rotation to it.", retired, ca.Name)
+		}
+		return false, err
 	case spec.External:
 		return len(latest.CSR) > 0 || len(latest.Chain) > 0 && !pki.IsRoot(latest.Chain[0]), nil
 	}

@@ -42,6 +42,17 @@ func TestAnImportedIntermediateIsItsOwnTrustAnchor(t *testing.T) {
 	equal(t, "the leaf ends with its chain", l.NotAfter, middle.NotAfter)
 }
 
+func TestRepeatingAnImportDoesNotUndoARotation(t *testing.T) {
+	c, first := onShared(t).generic(), outsider(t, authority("first"), nil).pair(t)
+	spec := openapi.CASpec{Certificate: first.Certificate, Key: first.Key}
+	c.addCA("ours", spec)
+	must(c.StartRotation(ctx, c.name, "ours", openapi.RotationSpec{}))(t)
+	c.awaitPhase("ours", openapi.PhaseDone)
+	refused(c.PutCA(ctx, c.name, "ours", spec))(t, "conflict", "generation 1", "retired")
+	c.rotate("ours", openapi.RotationSpec{Certificate: first.Certificate, Key: first.Key})
+	equal(t, "generations once it is back on purpose", len(c.addCA("ours", spec).Generations), 3)
+}
+
 func TestAPendingGenerationNeverAffectsTheActiveOne(t *testing.T) {
 	c, root := onShared(t).generic(), outsider(t, authority("root"), nil)
 	b1, old := c.brokers("b1")[0], c.bundle("db")
