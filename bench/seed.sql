@@ -75,7 +75,7 @@ DO $$ BEGIN EXECUTE (SELECT string_agg(indexdef, ';') FROM indexes); END $$;
 INSERT INTO keys (hash, cluster, holder) SELECT sha256(serial), c.name, holder FROM issued JOIN clusters c ON c.id = cluster_id ORDER BY 1;
 
 INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, reported, holder, ca, profile, serial)
-SELECT cluster_id, generation_id, not_before, not_after, due_at(not_before, not_after), node_id, true, holder, ca, profile, serial FROM issued WHERE newest;
+SELECT cluster_id, generation_id, not_before, not_after, due_at(profile, not_before, not_after), node_id, true, holder, ca, profile, serial FROM issued WHERE newest;
 
 WITH ended AS (
     INSERT INTO revocations (revoked_at, not_after, cluster_id, generation_id, reason, ca, profile, serial)

@@ -197,9 +197,10 @@ CREATE INDEX holders_by_expiry ON holders (not_after, serial, cluster_id, ca, pr
 CREATE INDEX holders_by_due ON holders (due_at);
 CREATE INDEX holders_lagging ON holders (cluster_id) WHERE lagging IS NOT NULL;
 
--- A certificate is due once three quarters of its life are over. Agents renew well before that.
-CREATE FUNCTION due_at(not_before timestamptz, not_after timestamptz) RETURNS timestamptz LANGUAGE sql STABLE
-RETURN not_after - (not_after - not_before) / 4;
+-- A certificate is due once three quarters of its life are over. Agents renew well before that, but a kubelet
+-- rotates its own as late as nine tenths.
+CREATE FUNCTION due_at(profile text, not_before timestamptz, not_after timestamptz) RETURNS timestamptz LANGUAGE sql STABLE
+RETURN not_after - (not_after - not_before) / CASE WHEN profile IN ('kubelet', 'kubelet-serving') THEN 10 ELSE 4 END;
 
 -- What may be done once: an enrolment token's use of a profile, or a Kubernetes request.
 CREATE TABLE claims (
@@ -357,7 +358,7 @@ BEGIN
     ), new_holders AS (
         INSERT INTO holders AS h (cluster_id, generation_id, not_before, not_after, due_at, node_id, holder, ca, profile, serial)
         SELECT DISTINCT ON (cluster_id, holder COLLATE "C", profile COLLATE "C")
-            cluster_id, generation_id, not_before, not_after, due_at(not_before, not_after), nullif(node_id, 0), holder, ca, profile, serial
+            cluster_id, generation_id, not_before, not_after, due_at(profile, not_before, not_after), nullif(node_id, 0), holder, ca, profile, serial
         FROM checked WHERE verdict IS NULL ORDER BY cluster_id, holder COLLATE "C", profile COLLATE "C", issued_at DESC
         ON CONFLICT (cluster_id, holder, profile) DO UPDATE SET
             generation_id = excluded.generation_id, not_before = excluded.not_before, not_after = excluded.not_after,

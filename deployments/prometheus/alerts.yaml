@@ -3,12 +3,15 @@
 groups:
   - name: caserver-certificates
     rules:
+      # A healthy kubelet rotates its own certificates with as little as a tenth of their lifetime left.
       - alert: CaserverCertificateDue
         expr: |
           min by (cluster, profile, holder) (
             caserver_certificate_expiry_timestamp_seconds - time()
               < clamp_max((caserver_certificate_expiry_timestamp_seconds - caserver_certificate_start_timestamp_seconds) / 4, 30 * 86400)
               >= clamp_max((caserver_certificate_expiry_timestamp_seconds - caserver_certificate_start_timestamp_seconds) / 10, 7 * 86400)
+            unless caserver_certificate_expiry_timestamp_seconds{profile=~"kubelet|kubelet-serving"} - time()
+              >= (caserver_certificate_expiry_timestamp_seconds - caserver_certificate_start_timestamp_seconds) / 10
           )
         labels: {severity: warning}
         annotations:

@@ -37,6 +37,16 @@ tests:
           - {labels: '{alertname="CaserverCertificateDue", holder="8-days-left"}', value: 1}
           - {labels: '{alertname="CaserverCertificateExpiring", holder="6-days-left"}', value: 1}
 
+  - name: a kubelet's 90-day certificate is quiet for as long as the kubelet may still rotate it
+    interval: 1m
+    input_series:
+      - {series: 'caserver_certificate_start_timestamp_seconds{profile="kubelet", holder="10-days-left"}', values: "-6912000"}
+      - {series: 'caserver_certificate_expiry_timestamp_seconds{profile="kubelet", holder="10-days-left"}', values: "864000"}
+      - {series: 'caserver_certificate_start_timestamp_seconds{profile="kubelet", holder="8-days-left"}', values: "-7084800"}
+      - {series: 'caserver_certificate_expiry_timestamp_seconds{profile="kubelet", holder="8-days-left"}', values: "691200"}
+    promql_expr_test:
+      - {eval_time: 1m, expr: *certificates, exp_samples: [{labels: '{alertname="CaserverCertificateDue", holder="8-days-left"}', value: 1}]}
+
   - name: renewing clears the alert, and so does a series that ends
     interval: 1m
     input_series:

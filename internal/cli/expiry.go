@@ -103,7 +103,7 @@ func (c *expiryCmd) findCAs(ctx context.Context, api *client.Client) (due []dueI
 			if err != nil {
 				return nil, err
 			}
-			if end := policy.ChainEnd(chain); time.Until(end) < cmp.Or(within, pki.Notice(chain[0].NotBefore, end)) {
+			if end := policy.ChainEnd(chain); time.Until(end) < cmp.Or(within, pki.Notice("", chain[0].NotBefore, end)) {
 				due = append(due, dueItem{Cluster: cluster.Name, CA: ca, NotAfter: end})
 			}
 		}

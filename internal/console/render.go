@@ -67,9 +67,11 @@ func parseTemplates(now func() time.Time) map[string]*template.Template {
 	shared := template.Must(template.New("").Funcs(template.FuncMap{
 		"link": link, "command": command, "number": number, "count": count, "sentence": sentence, "join": strings.Join, "split": strings.Split,
 		"date": date, "moment": moment, "stamp": stamp, "finding": describeFinding, "trust": describeTrust, "keyType": pki.KeyType,
-		"list":      func(values ...any) []any { return values },
-		"relative":  func(t time.Time) string { return relative(t, now()) },
-		"urgency":   func(from, to time.Time) inventory.Level { return inventory.Urgency(from, to, now()) },
+		"list":     func(values ...any) []any { return values },
+		"relative": func(t time.Time) string { return relative(t, now()) },
+		"urgency": func(profile string, from, to time.Time) inventory.Level {
+			return inventory.Urgency(profile, from, to, now())
+		},
 		"elapsed":   func(from, to time.Time) string { return share(now().Sub(from).Seconds(), to.Sub(from).Seconds()) },
 		"due":       func(c openapi.Certificate) bool { return inventory.Due(c, now()) },
 		"condition": func(n openapi.Node) inventory.Condition { return inventory.ConditionOf(n, now()) },

@@ -88,11 +88,11 @@ func (c ClusterHealth) findings(now time.Time) []Finding {
 }
 
 // Urgency grades a certificate that is relied on: Warning once it is due, and Critical once it has expired.
-func Urgency(notBefore, notAfter, now time.Time) Level {
+func Urgency(profile string, notBefore, notAfter, now time.Time) Level {
 	switch left := notAfter.Sub(now); {
 	case left <= 0:
 		return Critical
-	case left <= pki.Notice(notBefore, notAfter):
+	case left <= pki.Notice(profile, notBefore, notAfter):
 		return Warning
 	}
 	return Good
@@ -100,7 +100,7 @@ func Urgency(notBefore, notAfter, now time.Time) Level {
 
 // Due reports whether a certificate should have been replaced by now, and was not.
 func Due(c openapi.Certificate, now time.Time) bool {
-	return c.State == openapi.CertificateStateCurrent && !slices.Contains(policy.Unwatched, c.Profile) && Urgency(c.NotBefore, c.NotAfter, now) != Good
+	return c.State == openapi.CertificateStateCurrent && !slices.Contains(policy.Unwatched, c.Profile) && Urgency(c.Profile, c.NotBefore, c.NotAfter, now) != Good
 }
 
 // A Condition sums up a node.

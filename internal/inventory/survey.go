@@ -57,7 +57,7 @@ func authorityEnds(ca *store.CA, now time.Time) (ends []AuthorityEnd) {
 	for _, g := range ca.Trusted() {
 		if len(g.Chain) > 0 {
 			end := policy.ChainEnd(g.Chain)
-			ends = append(ends, AuthorityEnd{g, end, Urgency(g.Chain[0].NotBefore, end, now)})
+			ends = append(ends, AuthorityEnd{g, end, Urgency("", g.Chain[0].NotBefore, end, now)})
 		}
 	}
 	return ends

@@ -148,7 +148,7 @@ func (c *checker) checkCAs(t *Tree) {
 		if ca.key != nil && !pki.SameKey(ca.key.Public(), first.PublicKey) {
 			c.add(fault(KeyMismatch, ca.keyPath, "it is not the key of the first certificate in %s", layout.CertificatePath()))
 		}
-		c.checkDates(ca.path, "the CA", first)
+		c.checkDates(ca.path, "the CA", "", first)
 		for _, other := range CAs[:i] {
 			if earlier := t.cas[other.Name]; earlier != nil && Overlap(ca.chain, earlier.chain) {
 				c.add(warning(KeyShared, ca.path, "it has a CA of %s too, so the clients of either pass as clients of the other", other.CertificatePath()))
@@ -157,7 +157,7 @@ func (c *checker) checkCAs(t *Tree) {
 	}
 }
 
-func (c *checker) checkDates(path, what string, certificate *x509.Certificate) {
+func (c *checker) checkDates(path, what, profile string, certificate *x509.Certificate) {
 	end, left := certificate.NotAfter.UTC().Format(time.RFC3339), certificate.NotAfter.Sub(c.Now)
 	switch {
 	case left < 0:
@@ -166,7 +166,7 @@ func (c *checker) checkDates(path, what string, certificate *x509.Certificate) {
 		c.add(fault(NotYetValid, path, "%s is not valid before %s; check the clocks", what, certificate.NotBefore.UTC().Format(time.RFC3339)))
 	case left < c.Within:
 		c.add(fault(Expiring, path, "%s expires on %s", what, end))
-	case left < pki.Notice(certificate.NotBefore, certificate.NotAfter):
+	case left < pki.Notice(profile, certificate.NotBefore, certificate.NotAfter):
 		c.add(warning(Expiring, path, "%s expires on %s", what, end))
 	}
 }
@@ -184,7 +184,7 @@ func (c *checker) checkLeaf(t *Tree, leaf Leaf) {
 		return
 	}
 	if leaf.Profile != "super-admin" {
-		c.checkDates(held.path, "the certificate", certificate)
+		c.checkDates(held.path, "the certificate", leaf.Profile, certificate)
 	}
 	if held.key != nil && !pki.SameKey(held.key.Public(), certificate.PublicKey) {
 		c.add(fault(KeyMismatch, held.keyPath, "the key does not belong to the certificate"))
@@ -247,7 +247,7 @@ func (c *checker) checkIssuer(t *Tree, leaf Leaf, held *credential) {
 	}
 	for _, above := range path {
 		if above != ca.certificate() {
-			c.checkDates(held.path, fmt.Sprintf("the CA %q above it", above.Subject), above)
+			c.checkDates(held.path, fmt.Sprintf("the CA %q above it", above.Subject), "", above)
 		}
 	}
 	if !leaf.IsKubeconfig() && pathTo(held.chain, ca.chain[:1]) == nil {
@@ -268,7 +268,7 @@ func (c *checker) checkTrusts(t *Tree, held *credential) {
 		if path := pathTo(server.chain, held.trusts); path == nil {
 			c.add(fault(WrongCA, held.path, "the CA in it does not verify pki/apiserver.crt; embed pki/ca.crt"))
 		} else if root := path[len(path)-1]; !root.Equal(ca.certificate()) {
-			c.checkDates(held.path, "the CA in it", root)
+			c.checkDates(held.path, "the CA in it", "", root)
 		}
 	} else if !Overlap(held.trusts, ca.chain) {
 		c.add(fault(WrongCA, held.path, "the CA in it is not one of pki/ca.crt; embed that file"))

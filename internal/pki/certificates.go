@@ -64,7 +64,11 @@ func RenewAfter(notBefore, notAfter time.Time) time.Time {
 }
 
 // Notice is how long before its end a certificate counts as due: a quarter of its life, and a year at most.
-func Notice(notBefore, notAfter time.Time) time.Duration {
+// A kubelet rotates its own with as little as a tenth left, so only then is it late. A CA has no profile.
+func Notice(profile string, notBefore, notAfter time.Time) time.Duration {
+	if profile == "kubelet" || profile == "kubelet-serving" {
+		return notAfter.Sub(notBefore) / 10
+	}
 	return min(notAfter.Sub(notBefore)/4, 365*24*time.Hour)
 }
 

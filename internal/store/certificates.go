@@ -138,7 +138,7 @@ func (tx *Tx) ImportCertificate(ctx context.Context, c *Certificate) (bool, erro
 			UPDATE revocations v SET cluster_id = $4, generation_id = $5, node_id = $6 FROM c WHERE v.serial = c.serial
 		), new_holder AS (
 			INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, holder, ca, profile, serial)
-			SELECT cluster_id, generation_id, not_before, not_after, due_at(not_before, not_after), node_id, holder, ca, profile, serial
+			SELECT cluster_id, generation_id, not_before, not_after, due_at(profile, not_before, not_after), node_id, holder, ca, profile, serial
 			FROM c WHERE NOT `+isRevoked+` ON CONFLICT DO NOTHING
 		)
 		SELECT true FROM c`,

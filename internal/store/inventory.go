@@ -102,7 +102,7 @@ func inUse(conditions, order string) string {
 		return fmt.Sprintf("(SELECT %s, %t AS lagging FROM (%s) u %s AND profile <> ALL(@unwatched) %s)", columns, lagging, source, conditions, order)
 	}
 	return "(" + half("SELECT * FROM holders WHERE lagging IS NULL", false) + " UNION ALL " + half(`
-		SELECT h.cluster_id, h.profile, h.holder, c.serial, c.not_before, c.not_after, due_at(c.not_before, c.not_after)
+		SELECT h.cluster_id, h.profile, h.holder, c.serial, c.not_before, c.not_after, due_at(c.profile, c.not_before, c.not_after)
 		FROM holders h, LATERAL (SELECT * FROM certificates WHERE serial = h.lagging LIMIT 1) c WHERE h.lagging IS NOT NULL`, true) + " " + order + ") u "
 }
 

@@ -104,7 +104,7 @@ func (tx *Tx) revoke(ctx context.Context, indexed, condition string, args pgx.Na
 		for statement := range strings.SplitSeq(`
 			UPDATE holders SET lagging = NULL WHERE cluster_id = $1 AND holder = $2 AND lagging = ANY($3);
 			UPDATE holders h SET lagging = NULL, (serial, ca, generation_id, not_before, not_after, due_at) = (
-				SELECT serial, ca, generation_id, not_before, not_after, due_at(not_before, not_after) FROM certificates WHERE serial = h.lagging)
+				SELECT serial, ca, generation_id, not_before, not_after, due_at(profile, not_before, not_after) FROM certificates WHERE serial = h.lagging)
 			WHERE cluster_id = $1 AND holder = $2 AND serial = ANY($3) AND lagging IS NOT NULL;
 			DELETE FROM holders WHERE cluster_id = $1 AND holder = $2 AND serial = ANY($3)`, ";") {
 			batch.Queue(statement, tx.clusterID, holder, serials)

@@ -183,7 +183,7 @@ func TestExpiryFollowsWhatANodeReports(t *testing.T) {
 	renewed := c.issue("kubelet", "w1")
 	equal(t, "while the renewal is not installed", c.scrape().expiry("kubelet", "w1"), old.NotAfter)
 
-	c.service.Advance(50 * time.Minute)
+	c.service.Advance(55 * time.Minute)
 	equal(t, "due", c.scrape().value("certificates", "status=due"), 1)
 	inOrder(t, "not installed", c.walk("/v1/expiry?cluster="+c.name, "not_installed"), "true")
 	c.service.Advance(day)
@@ -205,6 +205,17 @@ func TestExpiryFollowsWhatANodeReports(t *testing.T) {
 	seen = c.scrape()
 	equal(t, "a holder that is no node", seen.expiry("db", "a.db.example.com"), second.NotAfter)
 	equal(t, "refusals", seen.value("refusals_total", "code=not_found"), 1)
+}
+
+func TestAKubeletsCertificateIsDueOnlyOnceTheKubeletIsLate(t *testing.T) {
+	c := onOwn(t).kubernetes()
+	for _, profile := range []string{"node", "kubelet", "kubelet-serving"} {
+		c.issue(profile, "w1")
+	}
+	c.service.Advance(80 * day)
+	sameSet(t, "with 10 of 90 days left", c.walk("/v1/expiry?cluster="+c.name, "profile"), "node")
+	c.service.Advance(2 * day)
+	sameSet(t, "with 8 left", c.walk("/v1/expiry?cluster="+c.name, "profile"), "node", "kubelet", "kubelet-serving")
 }
 
 func TestSeriesAreCappedMostUrgentFirstWhileTotalsStayComplete(t *testing.T) {
