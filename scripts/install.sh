@@ -16,11 +16,16 @@ die() {
 
 have() { PATH=$PATH:/usr/sbin command -v "$1" >/dev/null; }
 
+# need_root COMMAND... stops a user who cannot become root, and says what to ask for.
+need_root() {
+	[ "$(id -u)" = 0 ] || have sudo || die "there is no sudo; have root run this, and then try again: $*"
+}
+
 as_root() {
+	need_root "$@"
 	if [ "$(id -u)" = 0 ]; then
 		"$@"
 	else
-		have sudo || die "there is no sudo; as root, run: $*"
 		sudo "$@"
 	fi
 }
@@ -29,6 +34,7 @@ as_root() {
 system_packages() {
 	echo "install: $* from the system's package manager" >&2
 	if have apt-get; then
+		need_root "apt-get update && apt-get install $*"
 		# One unreachable third-party source fails the update but not the install.
 		as_root apt-get update -qq || true
 		as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
