@@ -67,6 +67,19 @@ func TestSecondRunNeedsOnlyTheFolderAndChangesNothing(t *testing.T) {
 	}
 }
 
+func TestFirstRunThatFailsAfterEnrollingIsRepeatedWithoutItsFlags(t *testing.T) {
+	t.Parallel()
+	m := newWorld(t).register("w1", openapi.Worker)
+	m.configure("certificates: [{profile: kubelet-serving, keystore: keys.p12, password_file: password}]")
+	wantText(t, m.try(false), "password_file")
+	m.write("password", []byte("long enough\n"))
+	m.Options = Options{Dir: m.Dir, Layout: LayoutKubeadm, Config: m.Config, Log: m.Log}
+	m.run()
+	if !m.has("keys.p12") {
+		t.Error("the second run wrote no keystore")
+	}
+}
+
 func TestTokenAndHashAloneEnrol(t *testing.T) {
 	t.Parallel()
 	m := newWorld(t).register("worker1", openapi.Worker)

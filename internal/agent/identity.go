@@ -163,7 +163,7 @@ func (a *Agent) learnNames(ctx context.Context, c *client.Client) (*openapi.Iden
 	hostname, _ := os.Hostname()
 	a.state.Cluster, a.state.Node = cmp.Or(a.state.Cluster, who.Cluster), cmp.Or(a.state.Node, who.Node, label(hostname))
 	if a.state.Cluster == "" {
-		return nil, errors.New("the token names no cluster; give --cluster")
+		return nil, errors.New("the token names no cluster; give --cluster and --node, or put the node's enrolment token in CASERVER_TOKEN")
 	}
 	return who, nil
 }
@@ -212,6 +212,20 @@ func (a *Agent) keepServiceTrust() error {
 	}
 	a.state.FirstTrust, a.link.firstTrust = a.firstTrustID(), nil
 	return nil
+}
+
+// rememberService lets a first run that fails after enrolling be repeated without its flags. The names are left out
+// until the tree is known to be the cluster's, so that another token may still give others.
+func (a *Agent) rememberService() error {
+	if a.state.Owned {
+		return nil
+	}
+	if err := a.keepServiceTrust(); err != nil {
+		return err
+	}
+	nameless := *a.state
+	nameless.Cluster, nameless.Node = "", ""
+	return nameless.save()
 }
 
 // HasRun reports whether a folder holds an identity, which ties it to a service.

@@ -89,6 +89,9 @@ func (a *Agent) runPass(ctx context.Context, m mode) (*outcome, error) {
 	} else if err != nil {
 		return nil, err
 	}
+	if err := a.rememberService(); err != nil {
+		return nil, err
+	}
 	if changed {
 		// The change may be what lifts a refusal.
 		maps.DeleteFunc(a.setbacks, func(_ string, s *setback) bool { return client.Code(s.err) != "" })
