@@ -34,7 +34,7 @@ type agentCmd struct {
 }
 
 func (agentCmd) Help() string {
-	return `The first run enrols with a token; later runs need only --dir.
+	return `The first run enrols with a token; later runs need only --dir, and --layout and --config where those were given.
 
 	CASERVER_TOKEN=... caserver agent --url https://ca.example.com:8443 --trust trust.pem --once
 	caserver agent
@@ -46,6 +46,10 @@ func (c *agentCmd) Run(ctx context.Context, a *app) error {
 	timeout, err := openapi.ParseDuration(c.Timeout)
 	if err != nil {
 		return fmt.Errorf("--timeout: %w", err)
+	}
+	// The enrolment script takes CASERVER_DIR for the identity's own folder, and the agent for the one above it.
+	if dir := filepath.Clean(c.Dir); filepath.Base(dir) == "caserver" && agent.HasRun(filepath.Dir(dir)) {
+		return fmt.Errorf("%s holds the node's identity, and the agent takes the folder above that: --dir %s", dir, filepath.Dir(dir))
 	}
 	options, err := c.options(a)
 	if err != nil {

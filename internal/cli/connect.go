@@ -100,7 +100,7 @@ func explain(err error) string {
 
 // flagHints translate the remedies that the service words for its API.
 var flagHints = map[problem.Code]string{
-	problem.Unauthenticated:      "Set CASERVER_TOKEN. On the service's own machine, run this as a user who can read its admin.token.",
+	problem.Unauthenticated:      "Set CASERVER_TOKEN. On the service's own machine, run this as a user who can read its admin.token; if that is lost: caserver recover-admin",
 	problem.NeedsAcknowledgement: "To accept that, add --acknowledge.",
 }
 

@@ -106,7 +106,9 @@ func (c *kubeconfigCmd) issue(ctx context.Context, a *app, api *client.Client, c
 		return nil, err
 	}
 	result, err := signingFlags{c.inCluster, c.TTL, true}.sign(ctx, a, api, policy.UserProfile, openapi.SignRequest{CSR: string(csr)})
-	if err != nil {
+	if client.Code(err) == string(problem.SubjectNotAllowed) && strings.Contains(err.Error(), "allow.organizations") {
+		return nil, fmt.Errorf("%w An admin does that with: caserver profile update user -c %s --allow-org GROUP", err, config.Cluster)
+	} else if err != nil {
 		return nil, err
 	}
 	config.Certificate = []byte(result.Certificate + result.Chain)

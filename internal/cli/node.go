@@ -76,6 +76,42 @@ func each(label string, values []string) (r record) {
 	return r
 }
 
+func (c nodeArg) put(ctx context.Context, a *app, api *client.Client, spec openapi.NodeSpec) error {
+	node, err := api.PutNode(ctx, c.Cluster, c.Name, spec)
+	if err = show(a, describeNode)(node, err); err != nil {
+		return err
+	}
+	if len(node.Roles) == 0 {
+		a.note("Warning: the node has no --role, so it gets no certificate but its identity.")
+	}
+	a.warn(idleRoles(ctx, api, c.Cluster, node.Roles))
+	return nil
+}
+
+// idleRoles warns of each role that no profile names. Any label is a valid role, so nothing else shows a misspelt one.
+func idleRoles(ctx context.Context, api *client.Client, cluster string, roles []string) (warnings []string) {
+	if len(roles) == 0 {
+		return nil
+	}
+	list, err := api.ListProfiles(ctx, cluster)
+	if err != nil {
+		return nil
+	}
+	var named []string
+	for _, profile := range list.Items {
+		named = append(named, profile.Roles...)
+	}
+	slices.Sort(named)
+	named = slices.Compact(named)
+	for _, role := range roles {
+		if !slices.Contains(named, role) {
+			warnings = append(warnings, fmt.Sprintf("no profile names role %q, so it brings no certificate until one does.%s",
+				role, when(len(named) > 0, " The profiles name: "+cell(named)+".")))
+		}
+	}
+	return warnings
+}
+
 type nodeCreateCmd struct {
 	nodeArg
 	nodeFlags
@@ -92,7 +128,7 @@ func (c *nodeCreateCmd) Run(ctx context.Context, a *app, api *client.Client) err
 	spec := c.over(openapi.NodeSpec{})
 	existing, err := api.GetNode(ctx, c.Cluster, c.Name)
 	if isMissing(err) {
-		return show(a, describeNode)(api.PutNode(ctx, c.Cluster, c.Name, spec))
+		return c.put(ctx, a, api, spec)
 	} else if err != nil {
 		return err
 	}
@@ -145,7 +181,7 @@ func (c *nodeUpdateCmd) Run(ctx context.Context, a *app, api *client.Client) err
 	if err := c.removeFrom(&spec.Roles, &spec.DNSNames, &spec.IPs); err != nil {
 		return err
 	}
-	return show(a, describeNode)(api.PutNode(ctx, c.Cluster, c.Name, c.over(spec)))
+	return c.put(ctx, a, api, c.over(spec))
 }
 
 type nodeAdmissionCmd struct {

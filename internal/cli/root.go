@@ -10,6 +10,8 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/alecthomas/kong"
@@ -97,10 +99,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	tree := &root{App: app{stdin: stdin, stdout: stdout, stderr: stderr}}
 	helped := false
 	parser := newParser(tree, kong.Writers(stdout, stderr), kong.Exit(func(int) { helped = true }))
-	if len(args) == 0 {
-		args = []string{"--help"}
-	}
-	command, err := parser.Parse(args)
+	command, err := parser.Parse(withSynonyms(args))
 	// A command that only groups others lists them.
 	if failure, ok := errors.AsType[*kong.ParseError](err); ok && !helped && failure.Context.Error == nil {
 		if node := failure.Context.Selected(); node != nil && len(node.Children) > 0 {
@@ -113,7 +112,9 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		return 0
 	}
 	if err != nil {
-		fmt.Fprintf(stderr, "caserver: %s\nAdd --help to see the flags and examples.\n", printable(err.Error()))
+		// To curl and openssl, -o and -out name a file.
+		hint := when(strings.HasPrefix(err.Error(), "--output "), "To write a file, use --out. ")
+		fmt.Fprintf(stderr, "caserver: %s\n%sAdd --help to see the flags and examples.\n", printable(err.Error()), hint)
 		return exitUnknown
 	}
 	command.BindTo(ctx, (*context.Context)(nil))
@@ -128,6 +129,19 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		return exit.code
 	}
 	return exitFailure
+}
+
+// withSynonyms accepts the ways in which other programs are asked for help and for their version.
+func withSynonyms(args []string) []string {
+	switch {
+	case len(args) == 0:
+		return []string{"--help"}
+	case args[0] == "help":
+		return slices.Concat(args[1:], []string{"--help"})
+	case args[0] == "--version":
+		return slices.Concat([]string{"version"}, args[1:])
+	}
+	return args
 }
 
 func newParser(tree *root, options ...kong.Option) *kong.Kong {

@@ -50,8 +50,11 @@ func (tokenCreateCmd) Help() string {
 }
 
 func (c *tokenCreateCmd) Run(ctx context.Context, a *app, api *client.Client) error {
-	if c.Snippet && !strings.EqualFold(string(c.Role), string(openapi.RoleEnroll)) {
+	switch enroll := strings.EqualFold(string(c.Role), string(openapi.RoleEnroll)); {
+	case c.Snippet && !enroll:
 		return errors.New("only an enroll token has a --snippet")
+	case enroll && (c.Cluster == "" || c.Node == "" && len(c.NodeRole) == 0):
+		return errors.New("an enroll token needs --cluster, and either --node for a registered node or --node-role for a group of new ones")
 	}
 	out, err := a.openOutput(c.Out, privateMode)
 	if err != nil {
@@ -64,6 +67,7 @@ func (c *tokenCreateCmd) Run(ctx context.Context, a *app, api *client.Client) er
 	if err != nil {
 		return err
 	}
+	a.warn(idleRoles(ctx, api, token.Cluster, token.Roles))
 	if out.isFile() || !a.wantsJSON() {
 		secret := token.Token
 		if c.Snippet {
