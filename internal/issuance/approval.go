@@ -165,7 +165,11 @@ func (s *Service) settle(ctx context.Context, by *access.Caller, cluster, id str
 			return err
 		}
 		if q.State != openapi.RequestStatePending {
-			return problem.New(problem.Conflict, "request %s is %s, so it cannot be %s. The requester must ask again.", q.ID, q.State, state)
+			remedy := "The requester must ask again."
+			if q.State == openapi.RequestStateApproved {
+				remedy = "Revoke its certificate instead."
+			}
+			return problem.New(problem.Conflict, "request %s is %s, so it cannot be %s. %s", q.ID, q.State, state, remedy)
 		}
 		if err := decide(tx, c, q); err != nil {
 			return err

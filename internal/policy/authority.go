@@ -60,7 +60,7 @@ func Authority(text string, key crypto.PublicKey, now time.Time) ([]*x509.Certif
 func authorityFault(c *x509.Certificate, below int, now time.Time) string {
 	switch {
 	case !c.BasicConstraintsValid || !c.IsCA:
-		return "lacks CA:TRUE. Have it signed as an intermediate CA."
+		return "lacks CA:TRUE. Have it signed as an intermediate CA; openssl x509 -req needs -copy_extensions copy."
 	case c.KeyUsage != 0 && c.KeyUsage&x509.KeyUsageCertSign == 0:
 		return "lacks the key usage keyCertSign. Have it signed as an intermediate CA."
 	case !c.NotAfter.After(now):

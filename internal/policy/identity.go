@@ -99,7 +99,7 @@ func (p *Profile) subjectFor(n *Node) openapi.Subject {
 func (p *Plan) fromNode(r Request, w wish) error {
 	profile, node := r.Profile, r.Node
 	if node == nil {
-		return problem.New(problem.Invalid, "profile %q takes its names from a node's record; say which with node=NAME", profile.Name)
+		return problem.New(problem.Invalid, "profile %q takes its names from a node's record; say which with node=NAME, or --node on the command line", profile.Name)
 	}
 	if !profile.Serves(node) {
 		return problem.New(problem.RoleNotAllowed, "profile %q is for nodes with role %s, and node %q has: %s. Add the role to the node, or use another profile.",

@@ -46,7 +46,7 @@ func NewMasterKey() []byte {
 func readKeyring(path string) ([]masterKey, error) {
 	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("the master key file %s is missing. Restore it from its backup; only for a new, empty database, make one with: openssl rand -base64 32", path)
+		return nil, fmt.Errorf("the master key file %s is missing. Put your copy there, or name it with --master-key-file. A new key opens no existing database or backup; for a new service, make one with: openssl rand -base64 32", path)
 	} else if err != nil {
 		return nil, fmt.Errorf("the master key file cannot be read: %w", err)
 	}
