@@ -83,7 +83,7 @@ func (a *app) readKeyPair(certificatePath, keyPath string) (pair openapi.KeyPair
 	if err != nil {
 		return pair, err
 	}
-	pair.Certificate = certificatesPEM(chain)
+	pair.Certificate = string(pki.EncodeChain(chain))
 	pair.Key, err = keyPEM(key)
 	return pair, err
 }
@@ -162,7 +162,7 @@ func (c *caCompleteCmd) Run(ctx context.Context, a *app, api *client.Client) err
 		if err != nil {
 			return err
 		}
-		body.Certificate += certificatesPEM(certificates)
+		body.Certificate += string(pki.EncodeChain(certificates))
 	}
 	return c.showChanged(a)(api.CompleteCA(ctx, c.Cluster, c.Name, body))
 }

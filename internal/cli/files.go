@@ -3,7 +3,6 @@ package cli
 import (
 	"bytes"
 	"crypto"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -72,13 +71,6 @@ func readDocument[T any](a *app, path string) (T, error) {
 		}
 		return value, yaml.UnmarshalStrict(text, &value)
 	})
-}
-
-func certificatesPEM(certificates []*x509.Certificate) (text string) {
-	for _, certificate := range certificates {
-		text += string(pki.EncodeCertificates(certificate.Raw))
-	}
-	return text
 }
 
 func keyPEM(key crypto.Signer) (string, error) {

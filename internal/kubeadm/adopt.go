@@ -84,11 +84,7 @@ func (a *Adoption) takeCA(layout CA) error {
 		}
 	}
 	key, err := pki.EncodePrivateKey(ca.key)
-	pair := openapi.KeyPair{Key: string(key)}
-	for _, certificate := range ca.chain {
-		pair.Certificate += string(pki.EncodeCertificates(certificate.Raw))
-	}
-	a.CAs[layout.Name] = pair
+	a.CAs[layout.Name] = openapi.KeyPair{Certificate: string(pki.EncodeChain(ca.chain)), Key: string(key)}
 	return err
 }
 

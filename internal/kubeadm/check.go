@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"caserver/internal/pki"
-	"caserver/openapi"
 )
 
 // A Code is the stable name of a kind of finding.
@@ -171,8 +170,6 @@ func (c *checker) checkDates(path, what, profile string, certificate *x509.Certi
 	}
 }
 
-var extendedUsages = map[openapi.Usage]x509.ExtKeyUsage{openapi.UsageServer: x509.ExtKeyUsageServerAuth, openapi.UsageClient: x509.ExtKeyUsageClientAuth}
-
 func (c *checker) checkLeaf(t *Tree, leaf Leaf) {
 	held := t.leaves[leaf.Profile]
 	if held == nil || c.lapsed(leaf, held) {
@@ -197,7 +194,7 @@ func (c *checker) checkLeaf(t *Tree, leaf Leaf) {
 	}
 	for _, usage := range leaf.Usages {
 		given := certificate.ExtKeyUsage
-		if len(given)+len(certificate.UnknownExtKeyUsage) > 0 && !slices.Contains(given, extendedUsages[usage]) && !slices.Contains(given, x509.ExtKeyUsageAny) {
+		if len(given)+len(certificate.UnknownExtKeyUsage) > 0 && !slices.Contains(given, pki.ExtendedUsage[usage]) && !slices.Contains(given, x509.ExtKeyUsageAny) {
 			c.add(fault(WrongUsage, held.path, "it is used as a %s, and lacks the %[1]sAuth usage", usage))
 		}
 	}

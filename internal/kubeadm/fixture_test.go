@@ -156,13 +156,13 @@ func with(hosts ...string) func(*draft) {
 }
 
 func (n *testNode) issue(profile string, change func(*draft)) *x509.Certificate {
-	leaf, _ := LeafByProfile(profile)
+	leaf := Leaves[slices.IndexFunc(Leaves, func(l Leaf) bool { return l.Profile == profile })]
 	d := &draft{issuer: n.cas[leaf.CA], key: newKey()}
 	d.Subject = pkix.Name{CommonName: leaf.CommonNameFor(n.name), Organization: appendNew(nil, leaf.Organization)}
 	d.NotBefore, d.NotAfter = now.Add(-day), now.Add(year)
 	d.config = Kubeconfig{Server: "https://k8s.example.com:6443", User: d.Subject.CommonName, CA: pki.EncodeCertificates(n.cas[KubernetesCA].Raw)}
 	for _, usage := range leaf.Usages {
-		d.ExtKeyUsage = append(d.ExtKeyUsage, extendedUsages[usage])
+		d.ExtKeyUsage = append(d.ExtKeyUsage, pki.ExtendedUsage[usage])
 	}
 	switch profile {
 	case "apiserver":

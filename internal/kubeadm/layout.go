@@ -91,16 +91,6 @@ var Leaves = []Leaf{
 	{"scheduler.conf", "scheduler", KubernetesCA, controlPlane, "system:kube-scheduler", "", clientOnly, true},
 }
 
-// LeafByProfile finds the file that kubeadm keeps a profile's certificate in.
-func LeafByProfile(profile string) (Leaf, bool) {
-	for _, leaf := range Leaves {
-		if leaf.Profile == profile {
-			return leaf, true
-		}
-	}
-	return Leaf{}, false
-}
-
 // IsKubeconfig reports whether certificate and key are inside one kubeconfig.
 func (l Leaf) IsKubeconfig() bool { return strings.HasSuffix(l.Path, ".conf") }
 

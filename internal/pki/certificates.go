@@ -8,7 +8,15 @@ import (
 	"fmt"
 	"strings"
 	"time"
+
+	"caserver/openapi"
 )
+
+// ExtendedUsage is how a certificate states each usage.
+var ExtendedUsage = map[openapi.Usage]x509.ExtKeyUsage{
+	openapi.UsageServer: x509.ExtKeyUsageServerAuth,
+	openapi.UsageClient: x509.ExtKeyUsageClientAuth,
+}
 
 // ParseCertificates reads the certificates in data, in order, passing over keys. It returns at least one.
 func ParseCertificates(data []byte) ([]*x509.Certificate, error) {

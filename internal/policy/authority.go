@@ -105,7 +105,7 @@ func (p *Plan) checkConstraints(chain []*x509.Certificate) error {
 
 func (p *Plan) violation(ca *x509.Certificate) string {
 	for _, usage := range p.profile.Usages {
-		if len(ca.ExtKeyUsage)+len(ca.UnknownExtKeyUsage) > 0 && !slices.Contains(ca.ExtKeyUsage, x509.ExtKeyUsageAny) && !slices.Contains(ca.ExtKeyUsage, extendedUsage[usage]) {
+		if len(ca.ExtKeyUsage)+len(ca.UnknownExtKeyUsage) > 0 && !slices.Contains(ca.ExtKeyUsage, x509.ExtKeyUsageAny) && !slices.Contains(ca.ExtKeyUsage, pki.ExtendedUsage[usage]) {
 			return "usage " + string(usage)
 		}
 	}

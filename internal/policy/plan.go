@@ -190,7 +190,7 @@ func (p *Plan) Template(serial pki.Serial) (template, issuer *x509.Certificate, 
 		template.KeyUsage |= x509.KeyUsageKeyEncipherment
 	}
 	for _, usage := range p.profile.Usages {
-		template.ExtKeyUsage = append(template.ExtKeyUsage, extendedUsage[usage])
+		template.ExtKeyUsage = append(template.ExtKeyUsage, pki.ExtendedUsage[usage])
 	}
 	for _, ip := range p.names.IPs {
 		template.IPAddresses = append(template.IPAddresses, ip.AsSlice())
@@ -200,9 +200,4 @@ func (p *Plan) Template(serial pki.Serial) (template, issuer *x509.Certificate, 
 		template.URIs = append(template.URIs, uri)
 	}
 	return template, p.issuer, p.key
-}
-
-var extendedUsage = map[openapi.Usage]x509.ExtKeyUsage{
-	openapi.UsageServer: x509.ExtKeyUsageServerAuth,
-	openapi.UsageClient: x509.ExtKeyUsageClientAuth,
 }

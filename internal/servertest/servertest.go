@@ -131,17 +131,9 @@ func (s *Service) Trust() *x509.CertPool {
 }
 
 // Client calls the replica with a token, or with "" as nobody.
-func (s *Service) Client(token string) *client.Client { return s.client(client.Config{Token: token}) }
-
-// CertificateClient calls the replica with a client certificate.
-func (s *Service) CertificateClient(certificate *tls.Certificate) *client.Client {
-	return s.client(client.Config{Certificate: certificate})
-}
-
-func (s *Service) client(config client.Config) *client.Client {
+func (s *Service) Client(token string) *client.Client {
 	s.t.Helper()
-	config.URL, config.Trust, config.Now = s.URL, s.Trust(), s.Now
-	c, err := client.New(config)
+	c, err := client.New(client.Config{URL: s.URL, Token: token, Trust: s.Trust(), Now: s.Now})
 	if err != nil {
 		s.t.Fatal(err)
 	}
