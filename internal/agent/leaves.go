@@ -97,7 +97,7 @@ func sameSet[T ~string](a, b []T) bool {
 	return slices.Equal(slices.Sorted(slices.Values(a)), slices.Sorted(slices.Values(b)))
 }
 
-// renewalTime lies between 62% and 70% of the lifetime, by the serial, so that it is the same at every pass
+// renewalTime lies between 62% and 70% of the lifetime, by the signature, so that it is the same at every pass
 // and differs between nodes. A kubelet renews by 90%, so the agent steps in only after that.
 func (h *holding) renewalTime(last issue) time.Time {
 	leaf := h.current.leaf()
@@ -105,7 +105,7 @@ func (h *holding) renewalTime(last issue) time.Time {
 	if h.selfRenewing {
 		return leaf.NotAfter.Add(-life / 20)
 	}
-	spread := time.Duration(leaf.SerialNumber.Uint64() % 80)
+	spread := time.Duration(leaf.Signature[len(leaf.Signature)-1] % 80)
 	due := leaf.NotBefore.Add(life / 1000 * (620 + spread))
 	// On a clock that runs far ahead, every new certificate would be due at once.
 	if soonest := last.At.Add(life / 10); last.Serial == h.current.serial() && soonest.After(due) {

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"path/filepath"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -131,4 +132,31 @@ func putThroughAnyMember(f *fleet) (failures error) {
 		failures = errors.Join(failures, pairErr, rootsErr, err)
 	}
 	return failures
+}
+
+// No agent stays running here, so a node's own look at its peers is the only evidence for a lease.
+func TestNoMemberRestartsWhileAnotherIsDown(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, harness.ClusterSpec{Nodes: []harness.NodeSpec{harness.EtcdOnly("etcd1"), harness.EtcdOnly("etcd2"), harness.EtcdOnly("etcd3")}})
+	f.server.Register(f.Cluster)
+	f.enrolAll()
+	f.Start()
+	first, dead := f.Node("etcd1"), f.Node("etcd3")
+	dead.Etcd.Kill()
+	f.cli("ca", "rotate", "etcd", "--detach")
+
+	waiting := f.startAgent(first)
+	harness.Eventually(t, "the agent to name the dead member", func() error {
+		if !strings.Contains(waiting.Log(), `etcd is not known to be healthy on etcd3"`) {
+			return errors.New(waiting.Log())
+		}
+		return nil
+	})
+	waiting.Stop()
+	wantStarts(t, 1, first.Etcd)
+
+	// The dead member needs no lease, although the first has claimed the next.
+	harness.Output(t, f.once(dead, "--reload"))
+	harness.Output(t, f.once(first, "--reload"))
+	wantStarts(t, 2, first.Etcd, dead.Etcd)
 }
