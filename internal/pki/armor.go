@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -16,6 +17,10 @@ import (
 
 // Text returns a file's content as UTF-8 without a byte order mark.
 func Text(data []byte) string {
+	// Nearly all input starts with ASCII, which no mark does.
+	if len(data) > 0 && data[0] < utf8.RuneSelf {
+		return string(data)
+	}
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	return string(text)
 }
@@ -41,7 +46,7 @@ func readBlocks(data []byte) ([]block, error) {
 	if strings.TrimSpace(text) == "" {
 		return nil, errors.New("it is empty")
 	}
-	if !strings.Contains(strings.ToUpper(text), "-----BEGIN ") {
+	if !strings.Contains(text, "-----BEGIN ") && !strings.Contains(strings.ToUpper(text), "-----BEGIN ") {
 		inner, err := decodeBase64(text)
 		switch {
 		case err == nil && len(inner) > 1 && inner[0] == derStart:
