@@ -154,7 +154,7 @@ ALTER TABLE certificates ALTER der SET STORAGE EXTERNAL;
 CREATE INDEX certificates_by_time ON certificates (issued_at);
 -- The columns after the time let a search apply its other filters without reading the table.
 CREATE INDEX certificates_by_cluster ON certificates (cluster_id, issued_at, ca, profile);
-CREATE INDEX certificates_by_ca ON certificates (ca, issued_at);
+CREATE INDEX certificates_by_ca ON certificates (ca, issued_at, cluster_id);
 CREATE INDEX certificates_by_profile ON certificates (profile, issued_at, cluster_id, ca);
 CREATE INDEX certificates_by_holder ON certificates (holder, issued_at);
 CREATE INDEX certificates_by_actor ON certificates (actor, issued_at);

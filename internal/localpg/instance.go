@@ -38,6 +38,8 @@ var settings = []string{
 	"max_wal_size=4GB",
 	"max_connections=300",
 	"jit=off",
+	// The default is for spinning disks, and has searches read whole tables.
+	"random_page_cost=1.1",
 	// Failed statements quote rows, which have no place in a log.
 	"log_min_messages=log",
 	"log_min_error_statement=panic",
