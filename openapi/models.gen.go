@@ -1290,7 +1290,7 @@ type SignParams struct {
 type ListExpiryParams struct {
 	Cluster ClusterFilter `form:"cluster,omitempty" json:"cluster,omitempty,omitzero"`
 
-	// Within Ending within this duration. Without it, those with under a quarter of their lifetime left.
+	// Within Ending within this duration. Without it, those with under a quarter of their lifetime left, or for a kubelet's a tenth.
 	Within string `form:"within,omitempty" json:"within,omitempty,omitzero"`
 
 	// Limit Items a page: 100 by default, 1000 at most.

@@ -465,7 +465,7 @@ paths:
       description: One item for each holder and profile, following the node's report. `user` and `super-admin` are left out.
       parameters:
         - {$ref: "#/components/parameters/clusterFilter"}
-        - {name: within, in: query, description: "Ending within this duration. Without it, those with under a quarter of their lifetime left.", schema: {type: string}}
+        - {name: within, in: query, description: "Ending within this duration. Without it, those with under a quarter of their lifetime left, or for a kubelet's a tenth.", schema: {type: string}}
         - {$ref: "#/components/parameters/limit"}
         - {$ref: "#/components/parameters/cursor"}
       responses:

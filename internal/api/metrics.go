@@ -92,7 +92,7 @@ var (
 	certificateExpiry = gauge("certificate_expiry_timestamp_seconds", "When the certificate that a holder uses expires.", "cluster", "profile", "holder")
 	certificateStart  = gauge("certificate_start_timestamp_seconds", "When the certificate that a holder uses became valid.", "cluster", "profile", "holder")
 	seriesOmitted     = gauge("certificate_series_omitted", "Certificates in use that have no series of their own, being less urgent than those that do.")
-	certificates      = gauge("certificates", "Certificates in use. One is due in the last quarter of its life.", "cluster", "status")
+	certificates      = gauge("certificates", "Certificates in use. One is due in the last quarter of its life, a kubelet's in the last tenth.", "cluster", "status")
 	caExpiry          = gauge("ca_expiry_timestamp_seconds", "When a trusted generation of a CA, or a CA above it, expires.", "cluster", "ca", "generation")
 	caStart           = gauge("ca_start_timestamp_seconds", "When a trusted generation of a CA became valid.", "cluster", "ca", "generation")
 	listUpdate        = gauge("crl_update_timestamp_seconds", "When a CA's revocation list was last built.", "cluster", "ca")

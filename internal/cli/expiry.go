@@ -16,7 +16,7 @@ import (
 
 type expiryCmd struct {
 	clusterFilter
-	Within string `placeholder:"DURATION" help:"What ends within this time. Default: what has under a quarter of its lifetime, and under a year, left."`
+	Within string `placeholder:"DURATION" help:"What ends within this time. Default: what has under a quarter of its lifetime (a kubelet's: a tenth), and under a year, left."`
 }
 
 func (expiryCmd) Help() string {

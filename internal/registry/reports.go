@@ -128,7 +128,7 @@ func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node stri
 		// What the caller saw before its claim may predate another's restart, so it counts from the second call.
 		answer.Holder, answer.WaitingFor = node, slices.DeleteFunc(unproven, func(member string) bool { return live && slices.Contains(request.SeenHealthy, member) })
 		if len(answer.WaitingFor) > 0 {
-			answer.Detail = fmt.Sprintf("%s is not known to be healthy on: %s", service, policy.Summary(answer.WaitingFor))
+			answer.Detail = fmt.Sprintf("%s is not known to be healthy on: %s. Delete any node that has left for good.", service, policy.Summary(answer.WaitingFor))
 			return nil
 		}
 		answer.Granted = true

@@ -27,7 +27,8 @@ func (tx *Tx) Lease(ctx context.Context, service string) (*Lease, error) {
 }
 
 // ClaimLease starts a claim, or with anew unset keeps one alive. It returns the other members that have not
-// reported the service healthy since the claim started.
+// reported the service healthy since the claim started. An etcd member that was cut off counts until it is
+// deleted, since etcd counts it in its quorum until it is removed.
 func (tx *Tx) ClaimLease(ctx context.Context, service, node string, anew bool) (unproven []string, err error) {
 	return all(ctx, &tx.Reader, pgx.RowTo[string], `
 		WITH l AS (
@@ -35,7 +36,7 @@ func (tx *Tx) ClaimLease(ctx context.Context, service, node string, anew bool) (
 			DO UPDATE SET node = $3, asked_at = $4, claimed_at = CASE WHEN $5 THEN excluded.claimed_at ELSE leases.claimed_at END
 			RETURNING *
 		)
-		SELECT n.name FROM l, nodes n WHERE n.cluster_id = $1 AND n.name <> $3 AND NOT n.cut_off AND `+isMember+`
+		SELECT n.name FROM l, nodes n WHERE n.cluster_id = $1 AND n.name <> $3 AND (NOT n.cut_off OR l.service = 'etcd') AND `+isMember+`
 			AND NOT EXISTS (SELECT FROM reports r WHERE r.node_id = n.id AND r.received_at >= l.claimed_at AND r.health->l.service = 'true')
 		ORDER BY n.name`, tx.clusterID, service, node, tx.Now, anew)
 }

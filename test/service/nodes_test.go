@@ -105,6 +105,11 @@ func TestALeaseNeedsFreshProofOfHealthAndNeverTimesOut(t *testing.T) {
 	equal(t, "whose turn once released", ask("cp2").Holder, "cp2")
 	c.service.Advance(31 * time.Second)
 	inOrder(t, "once that claim has lapsed", ask("cp3").WaitingFor, "cp1", "cp2")
+
+	must(c.RevokeNode(ctx, c.name, "cp1", openapi.RevokeRequest{}))(t)
+	inOrder(t, "with a member cut off, which etcd still counts", ask("cp3", "cp2").WaitingFor, "cp1")
+	succeed(t, c.DeleteNode(ctx, c.name, "cp1"))
+	equal(t, "granted once it is deleted", ask("cp3", "cp2").Granted, true)
 }
 
 func TestOnlyOneOfRacingMembersGetsTheLease(t *testing.T) {
