@@ -145,6 +145,9 @@ func (p *pass) prepare() error {
 	if err := p.planOutputs(); err != nil {
 		return err
 	}
+	if len(p.holdings) == 1 && p.report == nil {
+		p.log.Warn("keeping only the node's identity; check its roles, or give --config, which is not remembered", "roles", strings.Join(p.assignment.Roles, ","))
+	}
 	for _, h := range p.holdings {
 		if err := h.read(); err != nil {
 			return err
