@@ -18,10 +18,11 @@ test: ## Run the tests that need only Postgres; ARGS go to go test
 	@scripts/install.sh postgres
 	go test $(ARGS) ./...
 
-# A control plane takes about 1 GB and keeps two cores busy, so the packages run one at a time.
+# These tests wait much of the time, but a control plane takes about 1 GB, so two packages run at once.
 e2e: ## Run the tests against real Kubernetes, etcd and Prometheus; TOPIC picks one folder of test/e2e
 	@scripts/install.sh postgres e2e
-	go test -tags e2e -p 1 -count 1 -timeout 15m $(ARGS) ./test/e2e/$(or $(TOPIC),...)
+	go build -buildvcs=false -o bin/e2e/ ./cmd/...
+	go test -tags e2e -p 2 -count 1 -timeout 15m $(ARGS) ./test/e2e/$(or $(TOPIC),...)
 
 lint: ## Run gofmt, go vet, staticcheck and shellcheck, and check that generated code is current
 	@scripts/install.sh lint

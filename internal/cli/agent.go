@@ -47,7 +47,6 @@ func (c *agentCmd) Run(ctx context.Context, a *app) error {
 	if err != nil {
 		return fmt.Errorf("--timeout: %w", err)
 	}
-	// The enrolment script takes CASERVER_DIR for the identity's own folder, and the agent for the one above it.
 	if dir := filepath.Clean(c.Dir); filepath.Base(dir) == "caserver" && agent.HasRun(filepath.Dir(dir)) {
 		return fmt.Errorf("%s holds the node's identity, and the agent takes the folder above that: --dir %s", dir, filepath.Dir(dir))
 	}

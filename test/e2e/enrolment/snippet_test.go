@@ -21,7 +21,7 @@ import (
 func snippetCommand(t *testing.T, snippet string) (cmd *exec.Cmd, dir string) {
 	dir = filepath.Join(t.TempDir(), "a folder", "caserver")
 	cmd = harness.BareShell(t, snippet)
-	cmd.Env = append(cmd.Env, "CASERVER_DIR="+dir)
+	cmd.Env = append(cmd.Env, "CASERVER_DIR="+filepath.Dir(dir))
 	return cmd, dir
 }
 

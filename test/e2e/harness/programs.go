@@ -13,7 +13,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -34,11 +33,11 @@ var programsDir = sync.OnceValues(func() (string, error) {
 
 var builds sync.Map
 
+// repository relies on go test, which starts each test in its own folder under test/e2e.
+var repository, _ = filepath.Abs("../../..")
+
 // RepositoryPath makes a path that is relative to the repository's root absolute.
-func RepositoryPath(path string) string {
-	_, file, _, _ := runtime.Caller(0)
-	return filepath.Join(filepath.Dir(file), "../../..", path)
-}
+func RepositoryPath(path string) string { return filepath.Join(repository, path) }
 
 // Program returns the path of a program. The project's own commands are built once for each test
 // binary; others come from scripts/install.sh or the PATH.
