@@ -298,18 +298,20 @@ CREATE TABLE replicas (
 CREATE FUNCTION begin_change(cluster_ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     id bigint;
+    -- An assignment costs a fraction of a PERFORM, which starts the executor.
+    ignored text;
 BEGIN
     IF current_setting('synchronous_commit') IN ('off', 'local') THEN
-        PERFORM set_config('synchronous_commit', 'on', true);
+        ignored := set_config('synchronous_commit', 'on', true);
     END IF;
     -- A replica that freezes in a transaction must not keep the locks.
-    PERFORM set_config('idle_in_transaction_session_timeout', '30s', true);
+    ignored := set_config('idle_in_transaction_session_timeout', '30s', true);
     IF cluster_ids[1] <> 0 THEN
-        PERFORM pg_advisory_xact_lock_shared(1667330917, 0);
+        ignored := pg_advisory_xact_lock_shared(1667330917, 0);
     END IF;
     -- The caller sorts the clusters, so two batches cannot deadlock.
     FOREACH id IN ARRAY cluster_ids LOOP
-        PERFORM pg_advisory_xact_lock(1667330917, id::integer);
+        ignored := pg_advisory_xact_lock(1667330917, id::integer);
     END LOOP;
 END $$;
 
