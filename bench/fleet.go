@@ -105,12 +105,12 @@ func (l *lab) sweep(nodes []*node) {
 func (l *lab) simulateFleet() {
 	s := l.serve(l.folder())
 	s.addCluster(mainCluster, openapi.KeyTypeP256)
-	l.verdicts.add("Register 5,000 nodes, 16 at a time", "none", span(s.addWorkers(mainCluster, fleetSize)), "")
+	l.note("Register 5,000 nodes, 16 at a time", span(s.addWorkers(mainCluster, fleetSize)))
 	nodes, tokens := make([]*node, fleetSize), make([]string, fleetSize)
 	l.each(fleetSize, runtime.NumCPU(), func(i int) { nodes[i] = l.newNode(nodeName(mainCluster, i)) })
-	l.verdicts.add("Make their 5,000 tokens", "none", span(l.each(fleetSize, 16, func(i int) {
+	l.note("Make their 5,000 tokens", span(l.each(fleetSize, 16, func(i int) {
 		tokens[i] = s.newToken(openapi.TokenSpec{Role: openapi.RoleEnroll, Cluster: mainCluster, Node: nodes[i].name})
-	})), "")
+	})))
 	l.judgeTime("5,000 nodes enrol: three certificates and a new connection each", l.each(fleetSize, 64, func(i int) { nodes[i].enrol(s, tokens[i]) }), 10*time.Second)
 
 	// The service sets the pace by the number of agents, which it counts every few seconds.
@@ -122,6 +122,10 @@ func (l *lab) simulateFleet() {
 	l.sweep(nodes)
 	l.watchPolling(s, nodes)
 	l.rotate(s, nodes)
+
+	began := time.Now()
+	check(s.DeleteCluster(l.ctx, mainCluster, openapi.DeleteClusterParams{Confirm: mainCluster}))
+	l.note("Delete their cluster", span(time.Since(began)))
 }
 
 // watchPolling starts every node at a random point of its cycles, so the load is steady from the first moment.

@@ -9,7 +9,6 @@ import (
 	"flag"
 	"fmt"
 	"log"
-	"maps"
 	"os"
 	"os/signal"
 	"slices"
@@ -24,13 +23,14 @@ type part struct {
 	run  func(*lab)
 }
 
-// parts are in the order of a whole run. Memory is last, since it leaves a large database to be vacuumed.
+// parts are in the order in which they run.
 var parts = []part{
 	{"signing", (*lab).compareSigning},
 	{"overload", (*lab).overload},
 	{"fleet", (*lab).simulateFleet},
 	{"wide", (*lab).goWide},
 	{"memory", (*lab).soak},
+	{"storage", (*lab).timeStorage},
 }
 
 type options struct {
@@ -43,12 +43,7 @@ type options struct {
 func main() {
 	log.SetFlags(log.Ltime)
 	var o options
-	known := map[string]bool{}
-	for _, p := range parts {
-		known[p.name] = true
-	}
-	names := strings.Join(slices.Sorted(maps.Keys(known)), ",")
-	only := flag.String("parts", names, "the parts to run")
+	only := flag.String("parts", "signing,overload,fleet,wide,memory", "the parts to run, of these and storage")
 	flag.StringVar(&o.match, "match", "", "in part signing, run only the rows that this regular expression matches")
 	flag.StringVar(&o.dir, "dir", "", "keep the million certificates in this folder, and use them again if they are there")
 	flag.IntVar(&o.rounds, "rounds", 5, "how often each measurement is made; the median counts")
@@ -57,7 +52,10 @@ func main() {
 	flag.DurationVar(&o.memory, "memory", 5*time.Minute, "how long memory is watched under load")
 	flag.Parse()
 	chosen := strings.Split(*only, ",")
-	if flag.NArg() > 0 || o.rounds < 1 || slices.ContainsFunc(chosen, func(name string) bool { return !known[name] }) {
+	unknown := func(name string) bool {
+		return !slices.ContainsFunc(parts, func(p part) bool { return p.name == name })
+	}
+	if flag.NArg() > 0 || o.rounds < 1 || slices.ContainsFunc(chosen, unknown) {
 		flag.Usage()
 		os.Exit(2)
 	}

@@ -96,7 +96,7 @@ func (l *lab) compareSigning() {
 		// The warm-up lets every node ask once.
 		if c.run(l, signingNodes); strings.HasSuffix(c.name, "a million stored") {
 			c.run(l, seededNodes)
-			l.verdicts.add("Each of 50,000 nodes' first request after a start", "none", number(c.rates[1])+" a second", "")
+			l.note("Each of 50,000 nodes' first request after a start", number(c.rates[1])+" a second")
 		}
 		counts[i] = max(c.clients, int(slices.Max(c.rates)*l.round.Seconds()))
 		c.forget()

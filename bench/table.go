@@ -32,6 +32,9 @@ func (l *lab) judge(name, target string, holds bool, format string, args ...any)
 	l.verdicts.add(name, target, fmt.Sprintf(format, args...), verdict)
 }
 
+// note records a figure that has no target.
+func (l *lab) note(name, measured string) { l.verdicts.add(name, "", measured, "") }
+
 func (l *lab) judgeTime(name string, took, limit time.Duration) {
 	l.judge(name, "under "+span(limit), took < limit, "%s", span(took))
 }

@@ -3,10 +3,13 @@ package main
 import (
 	"cmp"
 	"crypto/rand"
+	"fmt"
 	"log"
 	"slices"
 	"strings"
 	"time"
+
+	"caserver/internal/server"
 )
 
 // A tour times one call of everything on one service. It leaves the service fit for another tour.
@@ -48,15 +51,46 @@ const (
 	treeStep      = "agent: a control-plane node's whole tree"
 )
 
-func (l *lab) goWide() {
-	tours := []*tour{{service: l.serve(l.folder())}, {service: l.serveMillion()}}
-	tours[0].seed(small)
-	for _, t := range tours {
+// tours are of a small service and of the large one.
+type tours [2]*tour
+
+func (l *lab) startTours() tours {
+	both := tours{{service: l.serve(l.folder())}, {service: l.serveMillion()}}
+	both[0].seed(small)
+	for _, t := range both {
 		t.times = map[string][]time.Duration{}
 	}
+	return both
+}
+
+func (both tours) print(title string) {
+	var rows table
+	for _, step := range both[1].steps {
+		rows.add(step, span(median(both[0].times[step])), span(median(both[1].times[step])))
+	}
+	rows.print(title, "Step", "10 nodes", "50,000 nodes")
+}
+
+// timeStorage runs once each of the commands that reach the database without the service.
+func (l *lab) timeStorage() {
+	both := l.startTours()
+	for _, t := range both {
+		s := &shell{tour: t, dir: l.folder(), variables: map[string]string{"DIR": t.dir, "KEY": t.path(server.MasterKeyFile), "EMPTY": l.folder()}}
+		s.run(`
+			backup all.backup --data-dir DIR
+			restore all.backup --data-dir EMPTY --master-key-file KEY
+			master-key list --data-dir DIR
+			master-key rotate --data-dir DIR
+			recover-admin --data-dir DIR`)
+	}
+	both.print("Storage")
+}
+
+func (l *lab) goWide() {
+	both := l.startTours()
 	for round := range l.rounds {
 		log.Println("round", round+1)
-		for _, t := range tours {
+		for _, t := range both {
 			t.id = strings.ToLower(rand.Text()[:8])
 			t.walkRoutes()
 			t.walkSearches()
@@ -65,12 +99,8 @@ func (l *lab) goWide() {
 		}
 	}
 
-	var rows table
-	few, most := tours[0].times, tours[1].times
-	for _, step := range tours[1].steps {
-		rows.add(step, span(median(few[step])), span(median(most[step])))
-	}
-	rows.print("Everything else", "Step", "10 nodes", "50,000 nodes")
+	both.print("Everything else")
+	most := both[1].times
 	for _, target := range []struct {
 		step  string
 		limit time.Duration
@@ -78,11 +108,12 @@ func (l *lab) goWide() {
 		{revokeStep, 3 * time.Millisecond}, {inventoryStep, 20 * time.Millisecond}, {scrapeStep, 250 * time.Millisecond}, {rebuildStep, time.Second},
 		{unchangedStep, 20 * time.Millisecond}, {consoleStep, 200 * time.Millisecond}, {treeStep, 500 * time.Millisecond},
 	} {
-		steps := slices.DeleteFunc(slices.Clone(tours[1].steps), func(step string) bool { return !strings.HasPrefix(step, target.step) })
+		steps := slices.DeleteFunc(slices.Clone(both[1].steps), func(step string) bool { return !strings.HasPrefix(step, target.step) })
 		slowest := slices.MaxFunc(steps, func(a, b string) int { return cmp.Compare(median(most[a]), median(most[b])) })
 		label := "At a million, "
 		if len(steps) > 1 {
-			label += "the slowest of " + number(len(steps)) + ": "
+			over := slices.DeleteFunc(slices.Clone(steps), func(step string) bool { return median(most[step]) < target.limit })
+			label += fmt.Sprintf("the slowest of %d (%d over): ", len(steps), len(over))
 		}
 		l.judgeTime(label+slowest, median(most[slowest]), target.limit)
 	}
