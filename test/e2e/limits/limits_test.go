@@ -4,9 +4,9 @@
 package limits
 
 import (
-	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"io"
@@ -194,72 +194,90 @@ func TestIdleAndSlowConnectionsAreDropped(t *testing.T) {
 
 // Each agent and each signing client has a connection of its own, and keeps it.
 func TestFiveThousandAgentsAndAThousandSignersAreServed(t *testing.T) {
-	const agents, signers = 5000, 1024
-	s := start(t)
+	// All clients share this process, which could not answer thousands of handshakes in time.
+	const agents, signers, handshakes = 5000, 1024, 64
+	s := &crowd{service: start(t)}
 	var fleet openapi.NodeImport
 	for i := range agents {
 		fleet.Nodes = append(fleet.Nodes, openapi.ImportedNode{Name: fmt.Sprint("node", i), Roles: []string{"worker"}})
 	}
 	_, err := s.Client.ImportNodes(t.Context(), "prod", fleet)
 	harness.Check(t, err)
-
-	// A client cannot tell that its idle connection is being closed, so it may have to try again.
-	var repeated atomic.Int64
-	try := func(call func() error) error {
-		for range 2 {
-			if err := call(); !client.Temporary(err) {
-				return err
-			} else if repeated.Add(1) == 1 {
-				t.Logf("the first to be repeated failed with: %v", err)
-			}
+	clients := make([]*client.Client, signers)
+	harness.Check(t, each(signers, handshakes, func(i int) error {
+		clients[i] = s.ClientFor(s.Token)
+		_, err := clients[i].GetHealth(t.Context())
+		return err
+	}))
+	identities := make([]*tls.Certificate, agents)
+	harness.Check(t, each(signers, signers, func(first int) (err error) {
+		for i := first; i < agents && err == nil; i += signers {
+			identities[i], err = s.sign(clients[first], "node", fleet.Nodes[i].Name)
 		}
-		return call()
-	}
-	all, ctx := errgroup.WithContext(t.Context())
-	for first := range signers {
-		signer := s.ClientFor(s.Token)
-		all.Go(func() error {
-			for i := first; i < agents; i += signers {
-				if err := s.enrolAndPoll(ctx, signer, fleet.Nodes[i].Name, try); err != nil {
-					return err
-				}
-			}
-			return nil
-		})
-	}
-	harness.Check(t, all.Wait())
-	if t.Logf("%d of %d requests had to be repeated", repeated.Load(), 3*agents); repeated.Load() > 3*agents/20 {
-		t.Error("that is more than one in twenty")
+		return err
+	}))
+
+	// The signing clients take turns meanwhile, which keeps their connections in use.
+	harness.Check(t, each(agents, handshakes, func(i int) error {
+		_, err := s.sign(clients[i%signers], "kubelet", fleet.Nodes[i].Name)
+		return errors.Join(err, s.poll(fleet.Nodes[i].Name, identities[i]))
+	}))
+	if t.Logf("%d of %d requests had to be repeated", s.repeated.Load(), 4*agents); s.repeated.Load() > 4*agents/100 {
+		t.Error("that is more than one in a hundred")
 	}
 }
 
-func (s *service) enrolAndPoll(ctx context.Context, signer *client.Client, node string, try func(func() error) error) error {
+func each(count, atOnce int, do func(i int) error) error {
+	var all errgroup.Group
+	all.SetLimit(atOnce)
+	for i := range count {
+		all.Go(func() error { return do(i) })
+	}
+	return all.Wait()
+}
+
+type crowd struct {
+	*service
+	repeated atomic.Int64
+}
+
+// try repeats a call once, since a client cannot tell that its idle connection is being closed.
+func (s *crowd) try(call func() error) error {
+	if err := call(); !client.Temporary(err) {
+		return err
+	}
+	s.repeated.Add(1)
+	return call()
+}
+
+func (s *crowd) sign(signer *client.Client, profile, node string) (*tls.Certificate, error) {
 	key, err := pki.GenerateKey(openapi.KeyTypeP256)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	csr, err := pki.NewCSR(key, &x509.CertificateRequest{})
 	if err != nil {
-		return err
+		return nil, err
 	}
 	var result *openapi.SignResult
-	if err := try(func() (err error) {
-		result, err = signer.Sign(ctx, "prod", "node", openapi.SignRequest{CSR: string(csr), Node: node})
+	if err := s.try(func() (err error) {
+		result, err = signer.Sign(s.t.Context(), "prod", profile, openapi.SignRequest{CSR: string(csr), Node: node})
 		return err
 	}); err != nil {
-		return err
+		return nil, err
 	}
-	chain, err := pki.ParseCertificates([]byte(result.Certificate))
-	if err != nil {
-		return err
-	}
-	agent, err := client.New(client.Config{URL: s.URL, Trust: s.trust, Certificate: &tls.Certificate{Certificate: [][]byte{chain[0].Raw}, PrivateKey: key}})
+	leaf, _ := pem.Decode([]byte(result.Certificate))
+	return &tls.Certificate{Certificate: [][]byte{leaf.Bytes}, PrivateKey: key}, nil
+}
+
+func (s *crowd) poll(node string, identity *tls.Certificate) error {
+	agent, err := client.New(client.Config{URL: s.URL, Trust: s.trust, Certificate: identity})
 	if err != nil {
 		return err
 	}
 	s.t.Cleanup(agent.Close)
-	return errors.Join(try(func() error {
-		_, err := agent.GetAssignment(ctx, "prod", node)
+	return errors.Join(s.try(func() error {
+		_, err := agent.GetAssignment(s.t.Context(), "prod", node)
 		return err
-	}), try(func() error { return agent.PostReport(ctx, "prod", node, openapi.Report{}) }))
+	}), s.try(func() error { return agent.PostReport(s.t.Context(), "prod", node, openapi.Report{}) }))
 }
