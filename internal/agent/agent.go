@@ -25,11 +25,8 @@ import (
 	"caserver/openapi"
 )
 
-// The layouts say which files a node gets besides those that its config file names.
-const (
-	LayoutKubeadm = "kubeadm"
-	LayoutNone    = "none"
-)
+// LayoutKubeadm gives a node kubeadm's files. With any other layout it gets only those that its config file names.
+const LayoutKubeadm = "kubeadm"
 
 const (
 	shortestPause = 250 * time.Millisecond

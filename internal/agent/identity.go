@@ -64,7 +64,7 @@ func (a *Agent) serviceTrust(ctx context.Context) ([]byte, error) {
 		more, _ := pki.ParseCertificates(data)
 		certificates = appendCertificates(certificates, more...)
 	}
-	return encodeCertificates(certificates), nil
+	return pki.EncodeChain(certificates), nil
 }
 
 func (a *Agent) dial(trust []byte, token string, identity *credential) (*client.Client, error) {

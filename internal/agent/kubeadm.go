@@ -167,7 +167,7 @@ func (k *kubeconfig) loadTrust() []*x509.Certificate {
 }
 
 func (k *kubeconfig) saveTrust(certificates []*x509.Certificate) error {
-	k.wanted.CA = encodeCertificates(certificates)
+	k.wanted.CA = pki.EncodeChain(certificates)
 	return k.flush()
 }
 

@@ -29,6 +29,9 @@ func (p *pass) takeLeases(ctx context.Context, s *service) (granted bool, err er
 			}
 		}
 		switch {
+		case err != nil && !passing(fromService(err)):
+			delete(p.leases, s.name)
+			p.attempted("restarting "+s.name, err)
 		case err != nil:
 			return false, fmt.Errorf("asking for the lease of %s: %w", name, fromService(err))
 		case lease.Granted:

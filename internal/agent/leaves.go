@@ -81,7 +81,7 @@ func (h *holding) matchesProfile() bool {
 		ips = append(ips, ip.String())
 	}
 	var usages []openapi.Usage
-	for usage, extended := range map[openapi.Usage]x509.ExtKeyUsage{openapi.UsageServer: x509.ExtKeyUsageServerAuth, openapi.UsageClient: x509.ExtKeyUsageClientAuth} {
+	for usage, extended := range pki.ExtendedUsage {
 		if slices.Contains(leaf.ExtKeyUsage, extended) {
 			usages = append(usages, usage)
 		}
@@ -103,7 +103,7 @@ func (h *holding) renewalTime(last issue) time.Time {
 	leaf := h.current.leaf()
 	life := leaf.NotAfter.Sub(leaf.NotBefore)
 	if h.selfRenewing {
-		return leaf.NotAfter.Add(-life / 20)
+		return leaf.NotAfter.Add(-life / 100 * 9)
 	}
 	spread := time.Duration(leaf.Signature[len(leaf.Signature)-1] % 80)
 	due := leaf.NotBefore.Add(life / 1000 * (620 + spread))

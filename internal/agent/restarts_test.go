@@ -4,6 +4,8 @@ import (
 	"crypto/tls"
 	"fmt"
 	"net"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"slices"
@@ -207,6 +209,19 @@ func TestRestartWaitsForTheOthersHealthAndKeepsTheLeaseUntilItsOwn(t *testing.T)
 			t.Errorf("%s had %d restarts and reports %v", b.Node, b.restarts(), b.reported())
 		}
 	}
+}
+
+func TestExternalEtcdMemberWaitsForTheAPIServers(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.enrolled("cp1", openapi.ControlPlane)
+	m := w.enrolled("etcd1", openapi.Etcd)
+	port := httptest.NewTLSServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	defer port.Close()
+	etcd := m.launch("etcd", "--listen-client-urls="+port.URL, "--trusted-ca-file="+m.path("pki/etcd/ca.crt"))
+	m.configure("services: {etcd: {restart: '" + etcd.restartCommand() + "'}}")
+	w.begin("etcd", openapi.RotationSpec{})
+	wantText(t, m.step(m.open()), "etcd waits to restart: apiserver is not known to be healthy on cp1")
 }
 
 func TestMemberThatStaysUnhealthyNeedsNoLease(t *testing.T) {

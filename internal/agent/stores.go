@@ -45,7 +45,7 @@ func parseCredential(certificatePEM, keyPEM []byte) *credential {
 
 func (c *credential) leaf() *x509.Certificate { return c.chain[0] }
 
-func (c *credential) chainPEM() []byte { return encodeCertificates(c.chain) }
+func (c *credential) chainPEM() []byte { return pki.EncodeChain(c.chain) }
 
 // serial is empty for a nil credential.
 func (c *credential) serial() string {
@@ -79,10 +79,6 @@ func rawCertificates(certificates []*x509.Certificate) (ders [][]byte) {
 		ders = append(ders, certificate.Raw)
 	}
 	return ders
-}
-
-func encodeCertificates(certificates []*x509.Certificate) []byte {
-	return pki.EncodeCertificates(rawCertificates(certificates)...)
 }
 
 // A keyStore is one place and format in which a program finds its credential.
@@ -149,7 +145,7 @@ func (s bundlePEM) loadTrust() []*x509.Certificate {
 }
 
 func (s bundlePEM) saveTrust(certificates []*x509.Certificate) error {
-	return s.write(encodeCertificates(certificates))
+	return s.write(pki.EncodeChain(certificates))
 }
 
 // pkcs12File is a Java key store or trust store. One that its password does not open is written anew.

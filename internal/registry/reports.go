@@ -139,7 +139,8 @@ func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node stri
 }
 
 // runByOthers keeps a worker from holding the turn of etcd or the API server, which would stop their renewals.
+// An etcd member may hold both, since the API servers must stay up while it restarts.
 func runByOthers(c *store.Cluster, n *store.Node, service string) bool {
 	role := map[string]string{"etcd": openapi.Etcd, "apiserver": openapi.ControlPlane}[service]
-	return !n.Has(role) && slices.ContainsFunc(c.Members, func(m *store.Node) bool { return m.Has(role) })
+	return !n.Has(role, openapi.Etcd) && slices.ContainsFunc(c.Members, func(m *store.Node) bool { return m.Has(role) })
 }
