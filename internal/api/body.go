@@ -105,12 +105,37 @@ func parseJSON(body []byte, value any) error {
 	case err == nil && decoder.InputOffset() < int64(len(text)):
 		return refuse("the body goes on after its JSON object; send one object")
 	case err == nil:
-		return nil
+		return checkRepeats(json.NewDecoder(strings.NewReader(text)))
 	}
 	if field, unknown := strings.CutPrefix(err.Error(), "json: unknown field "); unknown {
 		return refuse("field %.60s is unknown. The fields at the top level are: %s.", field, policy.Summary(fieldNames(reflect.TypeOf(value).Elem())))
 	}
 	return refuse("the body's JSON is cut short; send it whole")
+}
+
+// checkRepeats refuses a field that is given twice, of which encoding/json would keep the last in silence.
+// The value has been decoded once, so it is valid and shallow.
+func checkRepeats(decoder *json.Decoder) error {
+	opening, _ := decoder.Token()
+	if _, nested := opening.(json.Delim); !nested {
+		return nil
+	}
+	seen := map[string]bool{}
+	for decoder.More() {
+		if opening == json.Delim('{') {
+			token, _ := decoder.Token()
+			name := strings.ToLower(token.(string))
+			if seen[name] {
+				return problem.New(problem.BadRequest, "field %.30q is given twice; give it once", name)
+			}
+			seen[name] = true
+		}
+		if err := checkRepeats(decoder); err != nil {
+			return err
+		}
+	}
+	_, err := decoder.Token()
+	return err
 }
 
 func describeKind(t reflect.Type) string {

@@ -145,6 +145,7 @@ func TestJSONAsPeopleSendIt(t *testing.T) {
 		`{'roles': ['broker']}`:         "quotes",
 		`{"roles": ["broker"]`:          "cut short",
 		`{"roles": []} {"ips": []}`:     "one object",
+		`{"roles": [], "Roles": ["a"]}`: `"roles" twice`,
 		`roles=broker`:                  "JSON object",
 		`[{"roles": ["broker"]}]`:       "JSON object",
 		"{\"roles\": [] // none yet\n}": "comments",

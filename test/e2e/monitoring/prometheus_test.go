@@ -110,8 +110,8 @@ func startPrometheus(t *testing.T, s *harness.Server) prometheus {
 	for name, content := range map[string]string{
 		"prometheus.yaml": config,
 		"alerts.yaml":     string(harness.ReadFile(t, shipped("alerts.yaml"))),
-		"trust.pem":      string(harness.ReadFile(t, s.TrustFile)),
-		"viewer.token":   s.CreateToken(openapi.TokenSpec{Role: "viewer"}).Token + "\n",
+		"trust.pem":       string(harness.ReadFile(t, s.TrustFile)),
+		"viewer.token":    s.CreateToken(openapi.TokenSpec{Role: "viewer"}).Token + "\n",
 	} {
 		harness.WriteFile(t, filepath.Join(dir, name), content)
 	}
