@@ -196,6 +196,8 @@ func (s *Server) Stop() error {
 		s.http.Close()
 	}
 	s.stopJobs()
+	// Building a list outlasts its caller, and its commit may be waiting for a standby that is down.
+	defer time.AfterFunc(2*time.Second, s.store.Interrupt).Stop()
 	s.jobs.Wait()
 	s.leave()
 	return s.close()

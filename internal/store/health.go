@@ -46,6 +46,11 @@ func (s *Store) check(ctx context.Context) error {
 	case oldestReader > schemaVersion():
 		why = "its schema needs a newer caserver; upgrade this replica"
 	}
+	// What was opened during a silence may be waiting still when it ends.
+	if silent := err != nil && ctx.Err() != nil; silent || why == "" && s.away.Load() {
+		s.reconnect()
+		s.sockets.cut()
+	}
 	if away := why != ""; s.away.Swap(away) != away {
 		s.reconnect()
 		if away {
@@ -56,9 +61,6 @@ func (s *Store) check(ctx context.Context) error {
 	}
 	if readOnly {
 		s.reconnect()
-	}
-	if err != nil && ctx.Err() != nil {
-		s.sockets.cut()
 	}
 	if why != "" || time.Now().UnixNano() < s.unreadyUntil.Load() {
 		return errUnavailable

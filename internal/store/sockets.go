@@ -33,6 +33,9 @@ func (s socket) Close() error {
 	return s.Conn.Close()
 }
 
+// Interrupt fails every call that is waiting for the database. Later ones connect again.
+func (s *Store) Interrupt() { s.sockets.cut() }
+
 // cut fails all that waits for the database.
 func (s *sockets) cut() {
 	for conn := range s.open.Range {

@@ -122,6 +122,9 @@ func TestARepeatedRequestIsAcknowledgedOnlyOnceTheStandbyHasIt(t *testing.T) {
 		t.Errorf("signing with no standby gave: %v", err)
 	}
 	awaitUnready(t, r)
+	if code := r.Stop(); code != 0 {
+		t.Errorf("with no standby, SIGTERM ended the service with %d", code)
+	}
 }
 
 func TestAFullDiskGivesErrorsAndNoDamage(t *testing.T) {
