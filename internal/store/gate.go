@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"errors"
+	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -91,6 +92,8 @@ func (s *Store) write(ctx context.Context) {
 			select {
 			case q := <-s.queue:
 				waiting = append(waiting, q)
+				// The writer is woken ahead of requests that are ready to sign, and would spend a commit on this one alone.
+				runtime.Gosched()
 			case <-ctx.Done():
 				return
 			}
