@@ -87,7 +87,7 @@ caserver is ready. In another terminal, get a first certificate:
 // The runtime's own variables take precedence.
 func tuneCollector() {
 	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(400)
+		debug.SetGCPercent(300)
 	}
 	if os.Getenv("GOMEMLIMIT") == "" {
 		debug.SetMemoryLimit(180 << 20)
