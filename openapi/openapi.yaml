@@ -173,6 +173,7 @@ paths:
         The turn is granted once every other member is known to be healthy since the claim: by its own report, or by the
         caller's `seen_healthy`. Members are the nodes with role `etcd` (service `etcd`) or `control-plane` (service `apiserver`);
         for any other service, the nodes whose last report names it under `health`. A granted lease never times out.
+        An etcd member may also take `apiserver`, so that no API server restarts while it does.
         Asking again while holding it is granted, so a restarted agent goes on. An operator may release it for a dead node.
         Where `etcd` or `apiserver` has members, no other node gets its turn.
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/LeaseRequest"}}}}
