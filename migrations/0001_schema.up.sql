@@ -175,7 +175,7 @@ CREATE TABLE keys (
     compromised boolean NOT NULL DEFAULT false
 );
 
--- The newest certificate of each holder and profile.
+-- The newest certificate of each holder and profile. Not_before and due_at are those of the one in use.
 CREATE TABLE holders (
     cluster_id    bigint NOT NULL,
     generation_id bigint NOT NULL,
@@ -189,13 +189,14 @@ CREATE TABLE holders (
     ca            text COLLATE "C" NOT NULL,
     profile       text COLLATE "C" NOT NULL,
     serial        bytea NOT NULL,
-    -- The older certificate that the node still uses, if any.
+    -- The older certificate that the node still uses, if any, and when that ends.
     lagging       bytea,
+    lagging_until timestamptz,
     PRIMARY KEY (cluster_id, holder, profile)
 );
 CREATE INDEX holders_by_expiry ON holders (not_after, serial, cluster_id, ca, profile);
 CREATE INDEX holders_by_due ON holders (due_at);
-CREATE INDEX holders_lagging ON holders (cluster_id) WHERE lagging IS NOT NULL;
+CREATE INDEX holders_lagging ON holders (lagging_until, lagging) WHERE lagging IS NOT NULL;
 
 -- A certificate is due once three quarters of its life are over. Agents renew well before that, but a kubelet
 -- rotates its own as late as nine tenths.
@@ -363,9 +364,12 @@ BEGIN
             cluster_id, generation_id, not_before, not_after, due_at(profile, not_before, not_after), nullif(node_id, 0), holder, ca, profile, serial
         FROM checked WHERE verdict IS NULL ORDER BY cluster_id, holder COLLATE "C", profile COLLATE "C", issued_at DESC
         ON CONFLICT (cluster_id, holder, profile) DO UPDATE SET
-            generation_id = excluded.generation_id, not_before = excluded.not_before, not_after = excluded.not_after,
-            due_at = excluded.due_at, node_id = excluded.node_id, ca = excluded.ca, serial = excluded.serial,
-            lagging = CASE WHEN h.reported THEN coalesce(h.lagging, h.serial) END
+            generation_id = excluded.generation_id, not_after = excluded.not_after,
+            node_id = excluded.node_id, ca = excluded.ca, serial = excluded.serial,
+            not_before = CASE WHEN h.reported THEN h.not_before ELSE excluded.not_before END,
+            due_at = CASE WHEN h.reported THEN h.due_at ELSE excluded.due_at END,
+            lagging = CASE WHEN h.reported THEN coalesce(h.lagging, h.serial) END,
+            lagging_until = CASE WHEN h.reported THEN coalesce(h.lagging_until, h.not_after) END
     )
     SELECT place::integer, verdict FROM checked WHERE verdict IS NOT NULL;
 END $$;

@@ -48,21 +48,24 @@ func (s *Store) ChangeService(ctx context.Context, by Actor, change func(*Tx) er
 // Change runs change while no other change to the cluster does, and gives it the cluster as it is then.
 func (s *Store) Change(ctx context.Context, by Actor, cluster string, change func(*Tx, *Cluster) error) error {
 	var locked int64
+	var heads []clusterHead
 	var opening pgx.Batch
 	opening.Queue(begin)
-	opening.Queue("SELECT id, begin_change(ARRAY[id]) FROM clusters WHERE name = $1 AND deleted_at IS NULL", cluster).QueryRow(func(row pgx.Row) error {
-		if err := row.Scan(&locked, nil); !errors.Is(err, pgx.ErrNoRows) {
-			return err
-		}
-		return nil
+	opening.Queue("SELECT id, begin_change(ARRAY[id]) FROM clusters "+clusterNamed, cluster).Query(func(rows pgx.Rows) error {
+		_, err := pgx.ForEachRow(rows, []any{&locked, nil}, func() error { return nil })
+		return err
+	})
+	opening.Queue(selectHeads+clusterNamed, cluster).Query(func(rows pgx.Rows) (err error) {
+		heads, err = pgx.CollectRows(rows, pgx.RowToStructByPos[clusterHead])
+		return err
 	})
 	return s.transact(ctx, by, &opening, func(tx *Tx) error {
-		c, err := tx.Cluster(ctx, cluster)
+		if len(heads) == 0 || heads[0].ID != locked {
+			return NoCluster(cluster)
+		}
+		c, err := tx.clusterAt(ctx, heads[0])
 		if err != nil {
 			return err
-		}
-		if c.ID != locked {
-			return NoCluster(cluster)
 		}
 		tx.clusterID = c.ID
 		// A change that finds its work done may be seeing a commit that no standby has yet. Only a transaction

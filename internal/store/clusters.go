@@ -87,11 +87,14 @@ type clusterHead struct {
 	Revision int64
 }
 
-const selectHeads = "SELECT id, name, revision FROM clusters "
+const (
+	selectHeads  = "SELECT id, name, revision FROM clusters "
+	clusterNamed = "WHERE name = $1 AND deleted_at IS NULL"
+)
 
 // Cluster returns the cluster as it is now. Unless it has changed, that costs one small query.
 func (r *Reader) Cluster(ctx context.Context, name string) (*Cluster, error) {
-	head, err := first(ctx, r, pgx.RowToStructByPos[clusterHead], selectHeads+"WHERE name = $1 AND deleted_at IS NULL", name)
+	head, err := first(ctx, r, pgx.RowToStructByPos[clusterHead], selectHeads+clusterNamed, name)
 	if err != nil {
 		return nil, err
 	}

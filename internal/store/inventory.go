@@ -95,15 +95,22 @@ func named(q *search, f CertificateFilter) string {
 }
 
 // inUse selects the certificate that each holder uses: the one that its node reports, else its newest.
-// The conditions and the order apply to each half, so that the large half can follow an index.
+// The conditions and the order apply to each half, so that each can follow an index.
 func inUse(conditions, order string) string {
 	const columns = "cluster_id, profile, holder, serial, not_before, not_after, due_at"
 	half := func(source string, lagging bool) string {
 		return fmt.Sprintf("(SELECT %s, %t AS lagging FROM (%s) u %s AND profile <> ALL(@unwatched) %s)", columns, lagging, source, conditions, order)
 	}
 	return "(" + half("SELECT * FROM holders WHERE lagging IS NULL", false) + " UNION ALL " + half(`
-		SELECT h.cluster_id, h.profile, h.holder, c.serial, c.not_before, c.not_after, due_at(c.profile, c.not_before, c.not_after)
-		FROM holders h, LATERAL (SELECT * FROM certificates WHERE serial = h.lagging LIMIT 1) c WHERE h.lagging IS NOT NULL`, true) + " " + order + ") u "
+		SELECT cluster_id, profile, holder, lagging AS serial, not_before, lagging_until AS not_after, due_at
+		FROM holders WHERE lagging IS NOT NULL`, true) + " " + order + ") u "
+}
+
+// use is the assignment that makes holder h use the certificate with a serial, or with NULL its newest.
+func use(serial string) string {
+	return `(lagging, lagging_until, not_before, due_at) = (
+		SELECT nullif(serial, h.serial), CASE WHEN serial <> h.serial THEN not_after END, not_before, due_at(profile, not_before, not_after)
+		FROM certificates WHERE serial = coalesce(` + serial + `, h.serial))`
 }
 
 func (r *Reader) expiries(ctx context.Context, q *search, order string) ([]openapi.Expiry, error) {

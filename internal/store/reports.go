@@ -104,7 +104,7 @@ func (s *Store) SaveReport(ctx context.Context, c *Cluster, node string, report 
 	})
 	// Where a running agent leaves a profile out, or names a certificate that is not on record, what it last used stands.
 	batch.Queue(`
-		UPDATE holders h SET reported = n.reported, lagging = n.lagging FROM (
+		UPDATE holders h SET reported = n.reported, `+use("n.lagging")+` FROM (
 			SELECT o.profile, $5 AND (u.serial IS NOT NULL OR o.reported) AS reported, CASE
 				WHEN u.serial = o.serial THEN NULL
 				WHEN (SELECT (c.cluster_id, c.holder, c.profile) = (o.cluster_id, o.holder, o.profile) FROM certificates c WHERE c.serial = u.serial)

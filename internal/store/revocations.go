@@ -2,7 +2,6 @@ package store
 
 import (
 	"context"
-	"strings"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -99,19 +98,16 @@ func (tx *Tx) revoke(ctx context.Context, indexed, condition string, args pgx.Na
 		}
 	}
 	// A revoked certificate stops alerting. If it was never installed, the one that the node still uses takes its place.
-	var batch pgx.Batch
+	const ofHolder = " WHERE cluster_id = $1 AND holder = $2 AND "
 	for holder := range holders {
-		for statement := range strings.SplitSeq(`
-			UPDATE holders SET lagging = NULL WHERE cluster_id = $1 AND holder = $2 AND lagging = ANY($3);
-			UPDATE holders h SET lagging = NULL, (serial, ca, generation_id, not_before, not_after, due_at) = (
-				SELECT serial, ca, generation_id, not_before, not_after, due_at(profile, not_before, not_after) FROM certificates WHERE serial = h.lagging)
-			WHERE cluster_id = $1 AND holder = $2 AND serial = ANY($3) AND lagging IS NOT NULL;
-			DELETE FROM holders WHERE cluster_id = $1 AND holder = $2 AND serial = ANY($3)`, ";") {
-			batch.Queue(statement, tx.clusterID, holder, serials)
+		for _, statement := range []string{
+			"UPDATE holders h SET " + use("NULL") + ofHolder + "lagging = ANY($3)",
+			`UPDATE holders h SET lagging = NULL, lagging_until = NULL, (serial, ca, generation_id, not_after) = (
+				SELECT serial, ca, generation_id, not_after FROM certificates WHERE serial = h.lagging)` + ofHolder + "serial = ANY($3) AND lagging IS NOT NULL",
+			"DELETE FROM holders" + ofHolder + "serial = ANY($3)",
+		} {
+			tx.closing.Queue(statement, tx.clusterID, holder, serials)
 		}
 	}
-	if batch.Len() == 0 {
-		return revoked, nil
-	}
-	return revoked, tx.send(ctx, &batch)
+	return revoked, nil
 }
