@@ -58,6 +58,18 @@ func (s *service) seed(z size) {
 		query[string](l, s.db, "SELECT pg_size_pretty(pg_database_size(current_database()))"))
 }
 
+// catchUp stands for the reports that agents would have sent on installing what part signing issued to their nodes.
+func (s *service) catchUp() {
+	for _, sql := range []string{
+		`UPDATE reports r SET profiles = h.profiles, serials = h.serials
+		FROM (SELECT node_id, array_agg(profile) AS profiles, array_agg(serial) AS serials FROM holders GROUP BY 1) h WHERE h.node_id = r.node_id`,
+		"UPDATE holders SET lagging = NULL WHERE lagging IS NOT NULL",
+		"VACUUM ANALYZE holders, reports",
+	} {
+		must(s.db.Exec(s.lab.ctx, sql))
+	}
+}
+
 // issue signs in the main cluster, for a node or for a host.
 func (s *service) issue(profile, node, host string) *openapi.SignResult {
 	csr, _ := newCSR(host)

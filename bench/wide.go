@@ -57,6 +57,7 @@ type tours [2]*tour
 func (l *lab) startTours() tours {
 	both := tours{{service: l.serve(l.folder())}, {service: l.serveMillion()}}
 	both[0].seed(small)
+	both[1].catchUp()
 	for _, t := range both {
 		t.times = map[string][]time.Duration{}
 	}
