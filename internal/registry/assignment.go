@@ -73,10 +73,10 @@ func assignedProfiles(c *store.Cluster, n *store.Node, ca string) (assigned []op
 	return assigned
 }
 
-// pollSeconds spreads the agents so that together they ask about 60 times a second at most. The few nodes that
+// pollSeconds spreads the agents so that together they ask about 20 times a second. The few nodes that
 // others wait for ask more often.
 func (r *Registry) pollSeconds(n *store.Node, rotating bool) int {
-	const pollsPerSecond, slowest, slowestMember = 60, 240, 15
+	const pollsPerSecond, slowest, slowestMember = 20, 240, 15
 	seconds := min(int(r.agents.Load()/pollsPerSecond), slowest)
 	if n.IsMember() {
 		seconds = min(seconds, slowestMember)
