@@ -16,7 +16,7 @@ import (
 const (
 	fleetSize = 5000
 	// heartbeat is how often an agent reports though nothing has changed.
-	heartbeat = 5 * time.Minute
+	heartbeat = 4 * time.Minute
 )
 
 var workerProfiles = []string{policy.NodeProfile, policy.KubeletProfile, policy.KubeletServingProfile}
@@ -134,14 +134,18 @@ func (l *lab) watchPolling(s *service, nodes []*node) {
 	account, began := meter(s.process, s.db, &spent), time.Now()
 	l.each(len(nodes), len(nodes), func(i int) {
 		n := nodes[i]
-		poll, report := rand.N(n.pace), rand.N(heartbeat)
-		for min(poll, report) < l.poll {
-			l.sleep(min(poll, report) - time.Since(began))
-			if n.poll(); report <= poll {
+		// As the agent does, it wakes when its next poll or its next report is due, whichever is first.
+		report := rand.N(heartbeat)
+		for wake := report - heartbeat; ; {
+			if wake = min(wake+n.pace-n.pace/10+rand.N(n.pace/5), report); wake >= l.poll {
+				return
+			} else if wake < 0 {
+				continue
+			}
+			l.sleep(wake - time.Since(began))
+			if n.poll(); wake == report {
 				n.sendReport()
 				report += heartbeat
-			} else {
-				poll += n.pace
 			}
 		}
 	})

@@ -41,6 +41,9 @@ type options struct {
 }
 
 func main() {
+	if settings := os.Getenv(bareVariable); settings != "" {
+		serveBare(decode[bareSettings]([]byte(settings)))
+	}
 	log.SetFlags(log.Ltime)
 	var o options
 	only := flag.String("parts", "signing,overload,fleet,wide,memory", "the parts to run, of these and storage")

@@ -67,6 +67,7 @@ func (l *lab) enterField() (f field) {
 	enter(many, "caserver, a million stored", 64, func() signingAPI { return l.serveMillion().everyNode() })
 	enter(many, "caserver, 2 ms from Postgres", 64, func() signingAPI { return empty().distantReplica().builtIn(mainCluster, signingNodes) })
 	enter(many, "caserver, custom profile", 64, func() signingAPI { return empty().custom() })
+	enter(many, "a bare handler", 64, func() signingAPI { return peers().startBare() })
 	enter(many, "Vault", 64, vault)
 	enter(many, "cfssl", 64, cfssl)
 	enter(few, "cfssl, 4", 4, cfssl)
@@ -137,6 +138,7 @@ func (l *lab) judgeSigning(f field) {
 			l.judge(name, "5,000 a second, p99 under 25 ms", c.rate() >= 5000 && c.p99() < 25*time.Millisecond, "%s, %s", number(c.rate()), span(c.p99()))
 		}
 	}
+	compare(builtIn, "a bare handler", 0.6, many+": a bare handler")
 	compare(single+": caserver", "cfssl", 1, single+": cfssl")
 	compare(single+": caserver", "Vault", 2, single+": Vault")
 	compare(handshake+": caserver, token", "Vault", 2, handshake+": Vault")
