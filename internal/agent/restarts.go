@@ -16,6 +16,9 @@ const (
 	// downAfter is how long a service must be unhealthy to count as down. An etcd member is unhealthy for a
 	// moment whenever another restarts, and must not then restart without a lease.
 	downAfter = time.Minute
+	// etcdDrain outlasts etcd's request timeout. A write that was in flight when the leader stopped fails only
+	// then, and its client needs every API server up to try again.
+	etcdDrain = 7500 * time.Millisecond
 	// queuePatience is how long a service that needs no lease stays behind one that waits. Its certificate may be running out.
 	queuePatience = 2 * time.Minute
 )
@@ -144,7 +147,8 @@ func (p *pass) follow(s *service, r *record) bool {
 		made.At = p.now
 	}
 	fresh := replaced || made.InPlace || len(made.Stale) == 0
-	if fresh && (seen.healthy || !seen.probed && (len(running) > 0 || len(made.Stale) == 0) || made.WasDown) {
+	draining := p.reload && s.name == etcdService && slices.Contains(s.leases, apiServerService) && !made.WasDown && p.now.Sub(made.At) < etcdDrain
+	if fresh && !draining && (seen.healthy || !seen.probed && (len(running) > 0 || len(made.Stale) == 0) || made.WasDown) {
 		p.log.Info("runs with the new files", "service", s.name)
 		p.settle(s, r)
 		return true
