@@ -7,6 +7,8 @@ import (
 	"strings"
 	"text/template"
 
+	"al.essio.dev/pkg/shellescape"
+
 	"caserver/internal/pki"
 	"caserver/internal/problem"
 	"caserver/openapi"
@@ -22,9 +24,7 @@ type Site struct {
 //go:embed snippet.tmpl
 var snippetText string
 
-var snippet = template.Must(template.New("snippet").Funcs(template.FuncMap{
-	"quote": func(text string) string { return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'" },
-}).Parse(snippetText))
+var snippet = template.Must(template.New("snippet").Funcs(template.FuncMap{"quote": shellescape.Quote}).Parse(snippetText))
 
 func parseURL(text string) (string, error) {
 	u, err := url.Parse(strings.TrimRight(strings.TrimSpace(text), "/"))

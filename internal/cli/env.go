@@ -3,7 +3,8 @@ package cli
 import (
 	"fmt"
 	"path/filepath"
-	"strings"
+
+	"al.essio.dev/pkg/shellescape"
 
 	"caserver/internal/server"
 )
@@ -35,11 +36,9 @@ func (envCmd) Run(a *app) error {
 		variables = append(variables, [2]string{"CASERVER_TRUST", trust})
 	}
 	for _, variable := range variables {
-		if _, err := fmt.Fprintf(a.stdout, "export %s=%s\n", variable[0], shellQuote(variable[1])); err != nil {
+		if _, err := fmt.Fprintf(a.stdout, "export %s=%s\n", variable[0], shellescape.Quote(variable[1])); err != nil {
 			return err
 		}
 	}
 	return nil
 }
-
-func shellQuote(text string) string { return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'" }

@@ -11,6 +11,8 @@ import (
 	"strings"
 	"time"
 
+	"al.essio.dev/pkg/shellescape"
+
 	"caserver/internal/server"
 )
 
@@ -59,7 +61,7 @@ func (c *serveCmd) Run(ctx context.Context, a *app) error {
 	}
 	log.Info("serving", "url", s.URL, "version", version, "data_dir", storage.DataDir)
 	if program, err := os.Executable(); err == nil && storage.DatabaseURL == "" {
-		fmt.Fprintf(a.stdout, welcome, shellQuote(program), shellQuote(storage.DataDir))
+		fmt.Fprintf(a.stdout, welcome, shellescape.Quote(program), shellescape.Quote(storage.DataDir))
 	}
 	select {
 	case <-ctx.Done():
