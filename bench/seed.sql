@@ -55,31 +55,37 @@ SELECT id, NULL, host, 'service', ARRAY[host], now() - random() * interval '60 d
 FROM clusters, generate_series(1, current_setting('bench.revoked')::int) i, format('old-%s.svc.example.com', i / 5) host WHERE name = 'prod';
 
 CREATE TEMPORARY TABLE issued AS
-SELECT h.*, s.ca, g.generation_id, set_byte(uuid_send(gen_random_uuid()), 0, 64 + (random() * 63)::int) || '\x01' AS serial,
+SELECT h.*, s.ca, kind_of(s.ca, profile) AS kind, g.generation_id, set_byte(uuid_send(gen_random_uuid()), 0, 64 + (random() * 63)::int) || '\x01' AS serial,
     date_trunc('second', issued_at) - interval '5 minutes' AS not_before, date_trunc('second', issued_at) + interval '90 days' AS not_after
 FROM history h JOIN samples s USING (profile) JOIN signers g USING (cluster_id, ca) ORDER BY issued_at;
 
 -- Building the indexes afterwards takes a fraction of the time.
-CREATE TEMPORARY TABLE indexes AS SELECT indexname, indexdef FROM pg_indexes WHERE tablename = 'certificates' AND indexname LIKE '%\_by\_%';
+CREATE TEMPORARY TABLE indexes AS SELECT indexname, indexdef FROM pg_indexes WHERE tablename IN ('certificates', 'superseded') AND indexname LIKE '%\_by\_%';
 DO $$ BEGIN EXECUTE (SELECT 'DROP INDEX ' || string_agg(indexname, ', ') FROM indexes); END $$;
 
-INSERT INTO certificates (issued_at, not_before, not_after, cluster_id, generation_id, node_id, serial, ca, profile, holder,
+INSERT INTO certificates (issued_at, not_before, not_after, cluster_id, generation_id, node_id, serial, ca, profile, kind, holder,
     key_hash, names, actor, on_behalf_of, source, class, der)
-SELECT issued_at, not_before, not_after, cluster_id, generation_id, node_id, i.serial, i.ca, profile, holder,
+SELECT issued_at, not_before, not_after, cluster_id, generation_id, node_id, i.serial, i.ca, profile, kind, holder,
     sha256(i.serial), i.names, CASE WHEN revoked THEN 'token:seed' ELSE 'node:' || holder END, '', '192.0.2.1',
     CASE WHEN revoked THEN '' ELSE 'selfnodeclient' END, overlay(s.der PLACING i.serial FROM position(s.serial IN s.der))
 FROM issued i JOIN samples s USING (profile);
 
-DO $$ BEGIN EXECUTE (SELECT string_agg(indexdef, ';') FROM indexes); END $$;
-
 INSERT INTO keys (hash, cluster, holder) SELECT sha256(serial), c.name, holder FROM issued JOIN clusters c ON c.id = cluster_id ORDER BY 1;
 
-INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, reported, holder, ca, profile, serial)
-SELECT cluster_id, generation_id, not_before, not_after, due_at(profile, not_before, not_after), node_id, true, holder, ca, profile, serial FROM issued WHERE newest;
+INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, reported, holder, ca, profile, kind, serial, names_hash)
+SELECT cluster_id, generation_id, not_before, not_after, due_at(profile, not_before, not_after), node_id, true, holder, ca, profile, kind, serial,
+    hashtextextended(ca || ' ' || array_to_string(names, E'\n'), 0)
+FROM issued WHERE newest;
+
+INSERT INTO superseded (not_after, cluster_id, ca, profile, kind, holder, serial)
+SELECT not_after, cluster_id, ca, profile, kind, holder, serial FROM issued WHERE NOT newest AND NOT revoked;
+
+INSERT INTO search_names (cluster_id, name, ca, profile, holder)
+SELECT cluster_id, unnest(array_remove(names, holder)), ca, profile, holder FROM issued WHERE newest ORDER BY 2;
 
 WITH ended AS (
-    INSERT INTO revocations (revoked_at, not_after, cluster_id, generation_id, reason, ca, profile, serial)
-    SELECT issued_at + interval '1 day', not_after, cluster_id, generation_id, 4, ca, profile, serial FROM issued WHERE revoked RETURNING *
+    INSERT INTO revocations (revoked_at, not_after, cluster_id, generation_id, reason, ca, profile, kind, holder, serial)
+    SELECT issued_at + interval '1 day', not_after, cluster_id, generation_id, 4, ca, profile, kind, holder, serial FROM issued WHERE revoked RETURNING *
 )
 INSERT INTO audit (at, cluster_id, actor, source, action, target, detail)
 SELECT revoked_at, cluster_id, 'token:seed', '192.0.2.1', 'certificate.revoke', encode(serial, 'hex'), 'superseded' FROM ended;
@@ -89,6 +95,8 @@ SELECT node_id, cluster_id, now(), now(), 'bench', trusts, array_agg(profile), a
 FROM issued JOIN (
     SELECT a.cluster_id, array_agg(encode(sha256(g.chain), 'hex')) AS trusts FROM cas a JOIN generations g ON g.ca_id = a.id WHERE g.chain <> '' GROUP BY 1
 ) t USING (cluster_id) WHERE newest GROUP BY node_id, cluster_id, trusts;
+
+DO $$ BEGIN EXECUTE (SELECT string_agg(indexdef, ';') FROM indexes); END $$;
 
 UPDATE clusters SET revision = nextval('revisions');
 UPDATE cas SET crl_version = nextval('revisions');

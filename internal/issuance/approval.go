@@ -120,9 +120,9 @@ func findRequest(ctx context.Context, r *store.Reader, c *store.Cluster, id stri
 
 // reconsider decides a queued request as if it were sent now, with the credential that sent it.
 func (s *Service) reconsider(ctx context.Context, r *store.Reader, c *store.Cluster, q *store.Request) (*decision, error) {
-	csr, err := parseCSR(q.Wish.Request.CSR)
+	csr, err := pki.ParseCSR([]byte(q.Wish.Request.CSR))
 	if err != nil {
-		return nil, err
+		return nil, refuseCSR(err)
 	}
 	requester := &access.Caller{Actor: store.Actor{Name: q.Actor, Source: q.Wish.Source}, TokenID: q.Wish.TokenID, Serial: q.Wish.Credential}
 	d, err := s.redecide(ctx, r, c, requester, Request{Cluster: c.Name, Profile: q.Profile, SignRequest: q.Wish.Request}, csr)

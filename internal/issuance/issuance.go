@@ -44,13 +44,17 @@ func (s *Service) Sign(ctx context.Context, caller *access.Caller, r Request) (*
 	if s.inProgress.Add(1) > store.QueueBound {
 		return nil, store.ErrOverloaded
 	}
-	csr, csrErr := parseCSR(r.CSR)
+	// Signing checks the CSR's signature, so that a lone request's database work can start before that.
+	csr, csrErr := pki.ReadCSR([]byte(r.CSR))
 	if csrErr == nil && !r.DryRun {
 		if d := s.decideOnHints(ctx, caller, r, csr); d != nil {
-			if result, err := s.share(ctx, d); !errors.Is(err, store.ErrStale) {
+			if result, err := s.share(ctx, d); !errors.Is(err, store.ErrStale) && !errors.Is(err, pki.ErrSignature) {
 				return result, err
 			}
 		}
+	}
+	if csrErr == nil {
+		csrErr = csr.Prove()
 	}
 
 	caller, err := s.Access.Recheck(ctx, &s.Store.Reader, caller)
@@ -62,7 +66,7 @@ func (s *Service) Sign(ctx context.Context, caller *access.Caller, r Request) (*
 		return nil, err
 	}
 	if csrErr != nil {
-		return nil, csrErr
+		return nil, refuseCSR(csrErr)
 	}
 	current := view{cluster: c, nodes: s.Store, reader: &s.Store.Reader}
 	d, err := s.decide(ctx, current, caller, r, csr)
@@ -179,8 +183,8 @@ func (s *Service) issueIn(ctx context.Context, tx *store.Tx, d *decision) (*stor
 	return certificate, err
 }
 
-// issue signs the plan, and returns the certificate only if the gate has taken it.
-func (s *Service) issue(ctx context.Context, d *decision, gate func(context.Context, *store.Certificate, store.Conditions) error) (*store.Certificate, error) {
+// issue returns the planned certificate only if the gate has taken it.
+func (s *Service) issue(ctx context.Context, d *decision, gate func(context.Context, *store.Candidate) error) (*store.Certificate, error) {
 	c := &store.Certificate{
 		Serial: pki.NewSerial(), ClusterID: d.cluster.ID, Cluster: d.cluster.Name, GenerationID: d.generation.ID,
 		CA: d.profile.CA, Profile: d.profile.Name, Holder: d.plan.Holder(), KeyHash: d.csr.KeyHash, Names: d.plan.SearchNames(),
@@ -191,11 +195,8 @@ func (s *Service) issue(ctx context.Context, d *decision, gate func(context.Cont
 	if d.node != nil {
 		c.NodeID, conditions.NodeRevision = d.node.ID, d.node.Revision
 	}
-	var err error
-	if c.DER, err = s.Signer.Sign(d.generation, d.plan, c.Serial); err != nil {
-		return nil, err
-	}
-	if err := gate(ctx, c, conditions); err != nil {
+	sign := func() ([]byte, error) { return s.Signer.Sign(d.generation, d.plan, c.Serial) }
+	if err := gate(ctx, &store.Candidate{Certificate: c, Conditions: conditions, Sign: sign}); err != nil {
 		return nil, err
 	}
 	return c, nil
@@ -216,19 +217,16 @@ func (d *decision) result(c *store.Certificate) *openapi.SignResult {
 	return result
 }
 
-func parseCSR(text string) (*pki.CSR, error) {
-	csr, err := pki.ParseCSR([]byte(text))
+func refuseCSR(err error) error {
 	switch {
-	case err == nil:
-		return csr, nil
 	case errors.Is(err, pki.ErrPrivateKey):
-		return nil, problem.New(problem.PrivateKeySent, "%v", err)
+		return problem.New(problem.PrivateKeySent, "%v", err)
 	case errors.Is(err, pki.ErrCertificate):
-		return nil, problem.New(problem.CertificateSent, "%v", err)
+		return problem.New(problem.CertificateSent, "%v", err)
 	case errors.Is(err, pki.ErrKey):
-		return nil, problem.New(problem.KeyNotAllowed, "%v", err)
+		return problem.New(problem.KeyNotAllowed, "%v", err)
 	case errors.Is(err, pki.ErrSignature):
-		return nil, problem.New(problem.CSRSignature, "%v", err)
+		return problem.New(problem.CSRSignature, "%v", err)
 	}
-	return nil, problem.New(problem.CSRInvalid, "the CSR cannot be read: %v", err)
+	return problem.New(problem.CSRInvalid, "the CSR cannot be read: %v", err)
 }

@@ -194,7 +194,9 @@ func (i *instance) initialise(ctx context.Context, home *os.File, bin string) er
 	}
 	initdb, err := startProcess(i.command(home, filepath.Join(bin, "initdb"),
 		"-D", filepath.Join(i.childHome(), stagingName), "--username", role,
-		"--auth-local=trust", "--auth-host=reject", "--encoding=UTF8", "--locale=C"))
+		"--auth-local=trust", "--auth-host=reject", "--encoding=UTF8", "--locale=C",
+		// Commits stand still while a segment is made, which for the default of 16 MB takes up to 60 ms.
+		"--wal-segsize=2"))
 	if err != nil {
 		return err
 	}

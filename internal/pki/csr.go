@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+	"sync"
 )
 
 // The causes of a refused request that callers tell apart.
@@ -30,7 +31,7 @@ var (
 	OIDBasicConstraints = asn1.ObjectIdentifier{2, 5, 29, 19}
 )
 
-// A CSR is a public key, proved by its signature, and what its owner wishes the certificate to say.
+// A CSR is a public key, a signature that proves it, and what its owner wishes the certificate to say.
 type CSR struct {
 	DER           []byte
 	PublicKey     crypto.PublicKey
@@ -43,10 +44,24 @@ type CSR struct {
 	// OtherNames describes the SANs of types that no profile grants.
 	OtherNames []string
 	WantsCA    bool
+
+	prove func() error
 }
+
+// Prove checks the signature, once.
+func (c *CSR) Prove() error { return c.prove() }
 
 // ParseCSR reads the one request in data, and checks its key and signature.
 func ParseCSR(data []byte) (*CSR, error) {
+	csr, err := ReadCSR(data)
+	if err != nil {
+		return nil, err
+	}
+	return csr, csr.Prove()
+}
+
+// ReadCSR is ParseCSR, but leaves the signature to Prove.
+func ReadCSR(data []byte) (*CSR, error) {
 	der, err := findRequest(data)
 	if err != nil {
 		return nil, err
@@ -58,13 +73,9 @@ func ParseCSR(data []byte) (*CSR, error) {
 	if err := CheckKeyStrength(request.PublicKey); err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrKey, err)
 	}
-	if err := request.CheckSignature(); errors.Is(err, x509.ErrUnsupportedAlgorithm) || errors.As(err, new(x509.InsecureAlgorithmError)) {
-		return nil, fmt.Errorf("%w: its algorithm is not supported; make the request again with -sha256 and the default padding", ErrSignature)
-	} else if err != nil {
-		return nil, fmt.Errorf("%w: the request was changed after it was made; make it again", ErrSignature)
-	}
 
 	csr := &CSR{DER: der, PublicKey: request.PublicKey, KeyHash: HashKey(request.PublicKey), DNSNames: request.DNSNames}
+	csr.prove = sync.OnceValue(func() error { return checkSignature(request) })
 	for _, attribute := range request.Subject.Names {
 		value, isText := attribute.Value.(string)
 		switch isName := attribute.Type.Equal(OIDCommonName); {
@@ -85,6 +96,16 @@ func ParseCSR(data []byte) (*CSR, error) {
 		csr.URIs = append(csr.URIs, uri.String())
 	}
 	return csr, csr.readExtensions(request.Extensions)
+}
+
+func checkSignature(request *x509.CertificateRequest) error {
+	switch err := request.CheckSignature(); {
+	case errors.Is(err, x509.ErrUnsupportedAlgorithm) || errors.As(err, new(x509.InsecureAlgorithmError)):
+		return fmt.Errorf("%w: its algorithm is not supported; make the request again with -sha256 and the default padding", ErrSignature)
+	case err != nil:
+		return fmt.Errorf("%w: the request was changed after it was made; make it again", ErrSignature)
+	}
+	return nil
 }
 
 func findRequest(data []byte) ([]byte, error) {

@@ -40,8 +40,7 @@ type Request struct {
 type Plan struct {
 	profile   *Profile
 	issuer    *x509.Certificate
-	key       crypto.PublicKey
-	keyHash   pki.KeyHash
+	csr       *pki.CSR
 	holder    string
 	subject   openapi.Subject
 	names     Names
@@ -52,7 +51,7 @@ type Plan struct {
 
 // Decide builds the certificate from the profile, and refuses any wish of the CSR that it would not fulfil.
 func Decide(r Request) (*Plan, error) {
-	plan := &Plan{profile: r.Profile, issuer: r.Issuer[0], key: r.CSR.PublicKey, keyHash: r.CSR.KeyHash}
+	plan := &Plan{profile: r.Profile, issuer: r.Issuer[0], csr: r.CSR}
 	wish, err := readWish(r.CSR)
 	if err != nil {
 		return nil, err
@@ -167,12 +166,15 @@ func (p *Plan) Describe() *openapi.Plan {
 	}
 }
 
+// Prove checks that the requester has the key.
+func (p *Plan) Prove() error { return p.csr.Prove() }
+
 // Template returns the arguments of x509.CreateCertificate.
 func (p *Plan) Template(serial pki.Serial) (template, issuer *x509.Certificate, key crypto.PublicKey) {
 	template = &x509.Certificate{
 		SerialNumber: serial.Int(), NotBefore: p.notBefore, NotAfter: p.notAfter, DNSNames: p.names.DNS,
 		KeyUsage: x509.KeyUsageDigitalSignature, BasicConstraintsValid: true,
-		SubjectKeyId: p.keyHash[:20], AuthorityKeyId: p.issuer.SubjectKeyId,
+		SubjectKeyId: p.csr.KeyHash[:20], AuthorityKeyId: p.issuer.SubjectKeyId,
 	}
 	// ExtraNames gives each value an RDN of its own. Subject.Organization would merge them, which GnuTLS rejects.
 	add := func(attribute pkix.AttributeTypeAndValue) {
@@ -186,7 +188,7 @@ func (p *Plan) Template(serial pki.Serial) (template, issuer *x509.Certificate, 
 	add(pkix.AttributeTypeAndValue{Type: pki.OIDUnit, Value: p.subject.Unit})
 	add(pkix.AttributeTypeAndValue{Type: pki.OIDCommonName, Value: p.subject.CommonName})
 	// Only a server's key ever enciphers, and RFC 5280 4.2.1.12 does not list that use for clientAuth.
-	if _, ok := p.key.(*rsa.PublicKey); ok && slices.Contains(p.profile.Usages, openapi.UsageServer) {
+	if _, ok := p.csr.PublicKey.(*rsa.PublicKey); ok && slices.Contains(p.profile.Usages, openapi.UsageServer) {
 		template.KeyUsage |= x509.KeyUsageKeyEncipherment
 	}
 	for _, usage := range p.profile.Usages {
@@ -199,5 +201,5 @@ func (p *Plan) Template(serial pki.Serial) (template, issuer *x509.Certificate, 
 		uri, _ := url.Parse(text)
 		template.URIs = append(template.URIs, uri)
 	}
-	return template, p.issuer, p.key
+	return template, p.issuer, p.csr.PublicKey
 }

@@ -95,8 +95,11 @@ func (s *Signer) KeyOf(g *store.Generation) (Key, error) {
 	return key, nil
 }
 
-// Sign makes the planned certificate. It is not issued until it is committed.
+// Sign makes the planned certificate, if its key is proved. It is not issued until it is committed.
 func (s *Signer) Sign(g *store.Generation, plan *policy.Plan, serial pki.Serial) ([]byte, error) {
+	if err := plan.Prove(); err != nil {
+		return nil, err
+	}
 	key, err := s.KeyOf(g)
 	if err != nil {
 		return nil, err

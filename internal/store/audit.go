@@ -49,21 +49,20 @@ func (r *Reader) Audit(ctx context.Context, f AuditFilter, page Page) ([]openapi
 	if err != nil {
 		return nil, "", err
 	}
+	clusters := []int64{f.ClusterID}
 	if f.Cluster != "" && f.ClusterID == 0 {
-		ids, err := all(ctx, r, pgx.RowTo[int64], "SELECT id FROM clusters WHERE name = $1", f.Cluster)
-		switch {
-		case err != nil:
+		if clusters, err = all(ctx, r, pgx.RowTo[int64], "SELECT id FROM clusters WHERE name = $1", f.Cluster); err != nil {
 			return nil, "", err
-		case len(ids) == 0:
+		} else if len(clusters) == 0 {
 			return nil, "", NoCluster(f.Cluster)
-		case len(ids) == 1:
-			f.ClusterID = ids[0]
-		default:
-			q.args["clusters"] = ids
-			q.where("cluster_id = ANY(@clusters)")
 		}
 	}
-	filter(q, "cluster_id = @cluster", "cluster", f.ClusterID)
+	if len(clusters) == 1 {
+		filter(q, "cluster_id = @cluster", "cluster", clusters[0])
+	} else {
+		q.args["clusters"] = clusters
+		q.where("cluster_id = ANY(@clusters)")
+	}
 	filter(q, "actor = @actor", "actor", f.Actor)
 	filter(q, "at >= @since", "since", f.Since)
 	filter(q, "at < @until", "until", f.Until)
@@ -74,15 +73,22 @@ func (r *Reader) Audit(ctx context.Context, f AuditFilter, page Page) ([]openapi
 		SELECT issued_at AS at, serial AS key, cluster_id, actor, source,
 			CASE WHEN imported THEN 'certificate.import' ELSE 'certificate.issue' END AS action, encode(serial, 'hex') AS target,
 			concat('profile ', profile, ', holder ', holder, ', class ' || nullif(class, ''), ', on behalf of ' || nullif(on_behalf_of, '')) AS detail
-		FROM certificates`
+		FROM `
+	// An actor has an index of its own. Any other page is found as the inventory finds it.
+	issued := func(condition string) string {
+		if f.Actor != "" {
+			return "certificates WHERE " + condition
+		}
+		return "certificates WHERE serial = ANY(ARRAY(SELECT serial FROM (" + lastIssuedOf(q, f, clusters, condition) + ") page))"
+	}
 	var sources []string
 	switch f.Action {
 	case "":
-		sources = []string{events, issues}
+		sources = []string{events, issues + issued("true")}
 	case "certificate.issue":
-		sources = []string{issues + " WHERE NOT imported"}
+		sources = []string{issues + issued("NOT imported")}
 	case "certificate.import":
-		sources = []string{issues + " WHERE imported"}
+		sources = []string{issues + "certificates WHERE imported"}
 	default:
 		q.args["action"] = f.Action
 		sources = []string{events + " WHERE action = @action"}
@@ -106,4 +112,16 @@ func (r *Reader) Audit(ctx context.Context, f AuditFilter, page Page) ([]openapi
 		items[i] = e.AuditEvent
 	}
 	return items, cursor, err
+}
+
+// lastIssuedOf selects a page of certificates from each of some clusters, or with zero from all.
+func lastIssuedOf(q *search, f AuditFilter, clusters []int64, condition string) string {
+	return "(" + strings.Join(Map(clusters, func(cluster int64) string {
+		rows := q.part()
+		rows.where(condition, inCluster(cluster))
+		filter(rows, "issued_at >= @since", "since", f.Since)
+		filter(rows, "issued_at < @until", "until", f.Until)
+		lastIssued.resume(rows)
+		return lastIssued.merge(everything.kinds(cluster), everything, rows.clause())
+	}), ") UNION ALL (") + ")"
 }

@@ -46,8 +46,7 @@ func (c *Certificate) State(now time.Time) openapi.CertificateState {
 	return openapi.CertificateStateSuperseded
 }
 
-// isNewest and isRevoked are conditions on certificate c. As subqueries they cost one index probe a row. The planner
-// takes a coalesce to hold for half of the rows, so it follows an index up to the end of a page instead of sorting.
+// isNewest and isRevoked are conditions on certificate c. As subqueries they cost one index probe a row.
 const (
 	isNewest  = "coalesce((SELECT o.serial = c.serial FROM holders o WHERE (o.cluster_id, o.holder, o.profile) = (c.cluster_id, c.holder, c.profile)), false)"
 	isRevoked = "coalesce((SELECT true FROM revocations x WHERE x.serial = c.serial), false)"
@@ -127,19 +126,25 @@ func (tx *Tx) ImportCertificate(ctx context.Context, c *Certificate) (bool, erro
 	return first(ctx, &tx.Reader, pgx.RowTo[bool], `
 		WITH c AS (
 			INSERT INTO certificates AS o (issued_at, not_before, not_after, cluster_id, generation_id, node_id, imported, serial, ca, profile,
-				holder, key_hash, names, actor, on_behalf_of, source, class, der)
-			VALUES ($1, $2, $3, $4, $5, $6, true, $7, $8, $9, $10, $11, $12, $13, '', $14, '', $15)
+				holder, key_hash, names, actor, on_behalf_of, source, class, der, kind)
+			VALUES ($1, $2, $3, $4, $5, $6, true, $7, $8, $9, $10, $11, $12, $13, '', $14, '', $15, kind_of($8, $9))
 			ON CONFLICT (serial) DO UPDATE SET cluster_id = $4, generation_id = $5, node_id = $6, holder = $10, imported = true
 			WHERE o.der = $15 AND (SELECT deleted_at IS NOT NULL FROM clusters WHERE id = o.cluster_id)
 			RETURNING *
 		), new_key AS (
 			INSERT INTO keys (hash, cluster, holder) SELECT key_hash, $16, holder FROM c ON CONFLICT DO NOTHING
 		), moved AS (
-			UPDATE revocations v SET cluster_id = $4, generation_id = $5, node_id = $6 FROM c WHERE v.serial = c.serial
+			UPDATE revocations v SET cluster_id = $4, generation_id = $5, node_id = $6, holder = $10 FROM c WHERE v.serial = c.serial
 		), new_holder AS (
-			INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, holder, ca, profile, serial)
-			SELECT cluster_id, generation_id, not_before, not_after, due_at(profile, not_before, not_after), node_id, holder, ca, profile, serial
-			FROM c WHERE NOT `+isRevoked+` ON CONFLICT DO NOTHING
+			INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, holder, ca, profile, kind, serial)
+			SELECT cluster_id, generation_id, not_before, not_after, due_at(profile, not_before, not_after), node_id, holder, ca, profile, kind, serial
+			FROM c WHERE NOT `+isRevoked+` ON CONFLICT DO NOTHING RETURNING serial
+		), older AS (
+			INSERT INTO superseded (not_after, cluster_id, ca, profile, kind, holder, serial)
+			SELECT not_after, cluster_id, ca, profile, kind, holder, serial FROM c WHERE NOT `+isRevoked+` AND NOT EXISTS (TABLE new_holder)
+		), new_names AS (
+			INSERT INTO search_names (cluster_id, name, ca, profile, holder)
+			SELECT cluster_id, search_name(unnest(array_remove(names, holder))), ca, profile, holder FROM c ON CONFLICT DO NOTHING
 		)
 		SELECT true FROM c`,
 		tx.Now, c.NotBefore, c.NotAfter, tx.clusterID, c.GenerationID, c.NodeID, []byte(c.Serial), c.CA, c.Profile,

@@ -3,23 +3,15 @@ package store
 import (
 	"context"
 	"errors"
-	"runtime"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"caserver/internal/pki"
-	"caserver/internal/problem"
-)
-
-const (
-	// QueueBound is the most certificates that may be between signing and their commit.
-	QueueBound = 2048
-	// largestBatch bounds how long one commit keeps a cluster's lock.
-	largestBatch  = 512
-	commitTimeout = 10 * time.Second
 )
 
 // The verdicts of the gate.
@@ -29,9 +21,6 @@ var (
 	// ErrKey means that the key is another holder's or is compromised.
 	ErrKey = errors.New("the key may not be used")
 )
-
-// ErrOverloaded is the refusal of a request that finds the queue full.
-var ErrOverloaded = problem.New(problem.Overloaded, "the service has %d signing requests in progress. Try again in a second.", QueueBound)
 
 // Conditions must still hold when a certificate is committed.
 type Conditions struct {
@@ -44,170 +33,181 @@ type Conditions struct {
 	Claim string
 }
 
-type queued struct {
-	certificate *Certificate
-	conditions  Conditions
-	verdict     error
-	done        chan error
+// A Candidate is a certificate on its way through the gate.
+type Candidate struct {
+	*Certificate
+	Conditions
+	// Sign makes the certificate's DER. The store calls it once, in the goroutine that brought the candidate.
+	Sign func() ([]byte, error)
+
+	verdict error
+	done    chan error
 }
 
-// Commit returns nil once the certificate is durable. Certificates that arrive during one commit share the next.
-// After any other result the certificate must not leave the process, though a lost connection may have stored it.
-func (s *Store) Commit(ctx context.Context, certificate *Certificate, conditions Conditions) error {
-	if s.away.Load() {
-		return errUnavailable
-	}
-	q := &queued{certificate: certificate, conditions: conditions, done: make(chan error, 1)}
-	select {
-	case s.queue <- q:
-	default:
-		return ErrOverloaded
-	}
-	select {
-	case err := <-q.done:
+func (c *Candidate) sign() (err error) {
+	c.DER, err = c.Sign()
+	return err
+}
+
+// AddCertificate passes one certificate through the gate as part of a larger change.
+func (tx *Tx) AddCertificate(ctx context.Context, c *Candidate) error {
+	if err := c.sign(); err != nil {
 		return err
-	case <-ctx.Done():
-		return errUnavailable
 	}
-}
-
-// QueueLength is the number of certificates that wait for the next commit.
-func (s *Store) QueueLength() int { return len(s.queue) }
-
-// AddCertificate passes one certificate through the same gate, as part of a larger change.
-func (tx *Tx) AddCertificate(ctx context.Context, certificate *Certificate, conditions Conditions) error {
-	q := &queued{certificate: certificate, conditions: conditions}
 	var batch pgx.Batch
-	queueGate(&batch, []*queued{q})
+	queueGate(&batch, []*Candidate{c})
 	if err := tx.send(ctx, &batch); err != nil {
 		return err
 	}
-	return q.verdict
+	return c.verdict
 }
 
-func (s *Store) write(ctx context.Context) {
-	var waiting []*queued
-	for {
-		if len(waiting) == 0 {
-			select {
-			case q := <-s.queue:
-				waiting = append(waiting, q)
-				// The writer is woken ahead of requests that are ready to sign, and would spend a commit on this one alone.
-				runtime.Gosched()
-			case <-ctx.Done():
-				return
-			}
-		}
-		for len(waiting) < largestBatch && len(s.queue) > 0 {
-			waiting = append(waiting, <-s.queue)
-		}
-		var batch []*queued
-		batch, waiting = separateRivals(waiting)
-		s.commit(ctx, batch)
-	}
-}
+// The gate is two functions, which both take the columns of described. The first also takes those of conditions.
+// The second takes the first's verdicts, and the columns of signed.
+const describedColumns, conditionColumns, signedColumns = 11, 7, 6
 
-// separateRivals holds back a certificate that wants the same claim or key as an earlier one. The gate judges
-// each row by what was committed before, so rivals need a commit each.
-func separateRivals(waiting []*queued) (batch, later []*queued) {
-	if len(waiting) == 1 {
-		return waiting, nil
-	}
-	claims, keys := map[string]bool{}, make(map[pki.KeyHash]*Certificate, len(waiting))
-	for _, q := range waiting {
-		c, claim := q.certificate, q.conditions.Claim
-		if rival := keys[c.KeyHash]; claims[claim] || rival != nil && (rival.Cluster != c.Cluster || rival.Holder != c.Holder) {
-			later = append(later, q)
-			continue
-		}
-		claims[claim], keys[c.KeyHash] = claim != "", c
-		batch = append(batch, q)
-	}
-	return batch, later
-}
-
-func (s *Store) commit(ctx context.Context, rows []*queued) {
-	began := time.Now()
-	err := s.tryCommit(ctx, rows)
-	// Another cluster's commit can take a key at the same moment. The next try sees it, and refuses only that row.
-	for tries := 0; (sqlState(err) == "23505" || sqlState(err) == "40P01") && tries < 3; tries++ {
-		err = s.tryCommit(ctx, rows)
-	}
-	if errors.Is(err, context.DeadlineExceeded) {
-		s.cannotStore("a commit did not end in time; check the synchronous standby, the disk, and what holds locks")
-	}
-	err = s.fault(err)
-	if err != nil && problem.CodeOf(err) != problem.Unavailable && len(rows) > 1 {
-		// The database rejects some row, which must not fail the others.
-		s.commit(ctx, rows[:len(rows)/2])
-		s.commit(ctx, rows[len(rows)/2:])
-		return
-	}
-	if err == nil && s.config.OnCommit != nil {
-		s.config.OnCommit(len(rows), time.Since(began))
-	}
-	for _, q := range rows {
-		if err != nil {
-			q.verdict = err
-		}
-		q.done <- q.verdict
+func described(rows []*Candidate) []any {
+	return []any{
+		Map(rows, func(c *Candidate) []byte { return c.Serial }),
+		Map(rows, func(c *Candidate) int64 { return c.ClusterID }),
+		Map(rows, func(c *Candidate) int64 { return c.GenerationID }),
+		Map(rows, func(c *Candidate) int64 { return c.NodeID }),
+		Map(rows, func(c *Candidate) string { return c.CA }),
+		Map(rows, func(c *Candidate) string { return c.Profile }),
+		Map(rows, func(c *Candidate) string { return c.Holder }),
+		Map(rows, func(c *Candidate) []byte { return c.KeyHash[:] }),
+		Map(rows, func(c *Candidate) string { return strings.Join(c.Names, "\n") }),
+		Map(rows, func(c *Candidate) time.Time { return c.NotBefore }),
+		Map(rows, func(c *Candidate) time.Time { return c.NotAfter }),
 	}
 }
 
-func (s *Store) tryCommit(ctx context.Context, rows []*queued) error {
-	if s.away.Load() {
-		return errUnavailable
+func conditions(rows []*Candidate) []any {
+	clusters := Map(rows, func(c *Candidate) int64 { return c.ClusterID })
+	slices.Sort(clusters)
+	return []any{
+		slices.Compact(clusters),
+		Map(rows, func(c *Candidate) string { return c.Cluster }),
+		Map(rows, func(c *Candidate) int64 { return c.ClusterRevision }),
+		Map(rows, func(c *Candidate) int64 { return c.NodeRevision }),
+		Map(rows, func(c *Candidate) string { return c.TokenID }),
+		Map(rows, func(c *Candidate) []byte { return c.Credential }),
+		Map(rows, func(c *Candidate) string { return c.Claim }),
 	}
-	ctx, cancel := context.WithTimeout(ctx, commitTimeout)
-	defer cancel()
-	var batch pgx.Batch
-	batch.Queue(begin)
-	queueGate(&batch, rows)
-	batch.Queue("COMMIT")
-	return s.reserved.SendBatch(ctx, &batch).Close()
 }
 
-// queueGate adds the call that stores the rows and sets their verdicts.
-func queueGate(batch *pgx.Batch, rows []*queued) {
-	clusters := Map(rows, func(q *queued) int64 { return q.certificate.ClusterID })
-	batch.Queue("SELECT * FROM store_certificates($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24)",
-		slices.Compact(slices.Sorted(slices.Values(clusters))),
-		Map(rows, func(q *queued) []byte { return q.certificate.Serial }),
-		clusters,
-		Map(rows, func(q *queued) string { return q.certificate.Cluster }),
-		Map(rows, func(q *queued) int64 { return q.conditions.ClusterRevision }),
-		Map(rows, func(q *queued) int64 { return q.certificate.GenerationID }),
-		Map(rows, func(q *queued) int64 { return q.certificate.NodeID }),
-		Map(rows, func(q *queued) int64 { return q.conditions.NodeRevision }),
-		Map(rows, func(q *queued) string { return q.conditions.TokenID }),
-		Map(rows, func(q *queued) []byte { return q.conditions.Credential }),
-		Map(rows, func(q *queued) string { return q.conditions.Claim }),
-		Map(rows, func(q *queued) string { return q.certificate.CA }),
-		Map(rows, func(q *queued) string { return q.certificate.Profile }),
-		Map(rows, func(q *queued) string { return q.certificate.Holder }),
-		Map(rows, func(q *queued) []byte { return q.certificate.KeyHash[:] }),
-		Map(rows, func(q *queued) string { return strings.Join(q.certificate.Names, "\n") }),
-		Map(rows, func(q *queued) time.Time { return q.certificate.NotBefore }),
-		Map(rows, func(q *queued) time.Time { return q.certificate.NotAfter }),
-		Map(rows, func(q *queued) time.Time { return q.certificate.IssuedAt }),
-		Map(rows, func(q *queued) string { return q.certificate.By.Name }),
-		Map(rows, func(q *queued) string { return q.certificate.OnBehalfOf }),
-		Map(rows, func(q *queued) string { return q.certificate.By.Source }),
-		Map(rows, func(q *queued) string { return string(q.certificate.Class) }),
-		Map(rows, func(q *queued) []byte { return q.certificate.DER }),
-	).Query(func(refusals pgx.Rows) error {
-		for _, q := range rows {
-			q.verdict = nil
-		}
-		var place int
-		var cause string
-		_, err := pgx.ForEachRow(refusals, []any{&place, &cause}, func() error {
-			rows[place-1].verdict = ErrStale
-			if cause == "key" {
-				rows[place-1].verdict = ErrKey
-			}
-			return nil
-		})
-		return err
+func signed(rows []*Candidate) []any {
+	return []any{
+		Map(rows, func(c *Candidate) time.Time { return c.IssuedAt }),
+		Map(rows, func(c *Candidate) string { return c.By.Name }),
+		Map(rows, func(c *Candidate) string { return c.OnBehalfOf }),
+		Map(rows, func(c *Candidate) string { return c.By.Source }),
+		Map(rows, func(c *Candidate) string { return string(c.Class) }),
+		Map(rows, func(c *Candidate) []byte { return c.DER }),
+	}
+}
+
+// parameters writes "$from, …" for count of them.
+func parameters(from, count int) string {
+	numbers := make([]string, count)
+	for i := range numbers {
+		numbers[i] = fmt.Sprint("$", from+i)
+	}
+	return strings.Join(numbers, ", ")
+}
+
+var admit = "admit_certificates(" + parameters(1, describedColumns+conditionColumns) + ")"
+
+func storeAdmitted(verdicts string, firstSigned int) string {
+	return fmt.Sprintf("SELECT store_certificates(%s, %s, %s)", verdicts, parameters(1, describedColumns), parameters(firstSigned, signedColumns))
+}
+
+var (
+	wholeGate = storeAdmitted(admit, describedColumns+conditionColumns+1)
+	// In halves, the verdicts stay with the transaction, so the second half need not wait for the first one's reply.
+	firstHalf  = "SELECT set_config('caserver.verdicts', " + admit + "::text, true)"
+	secondHalf = storeAdmitted("current_setting('caserver.verdicts')::text[]", describedColumns+1)
+)
+
+// queueGate adds the call that stores signed rows and sets their verdicts.
+func queueGate(batch *pgx.Batch, rows []*Candidate) {
+	batch.Queue(wholeGate, slices.Concat(described(rows), conditions(rows), signed(rows))...).QueryRow(func(row pgx.Row) error {
+		return scanVerdicts(row.Scan, rows)
 	})
+}
+
+func scanVerdicts(scan func(...any) error, rows []*Candidate) error {
+	var verdicts []string
+	if err := scan(&verdicts); err != nil {
+		return err
+	}
+	for i, c := range rows {
+		switch verdicts[i] {
+		case "ok":
+			c.verdict = nil
+		case "key":
+			c.verdict = ErrKey
+		default:
+			c.verdict = ErrStale
+		}
+	}
+	return nil
+}
+
+// commitInHalves has the database admit a candidate while sign runs, and then stores and commits it, all in one
+// round trip. It needs prepared statements. After an error the connection must go back to the pool, which drops
+// one that is inside a transaction.
+func commitInHalves(ctx context.Context, conn *pgx.Conn, c *Candidate, sign func() error) (err error) {
+	var statements [4]*pgconn.StatementDescription
+	for i, sql := range [...]string{begin, firstHalf, secondHalf, "COMMIT"} {
+		if statements[i], err = conn.Prepare(ctx, sql, sql); err != nil {
+			return err
+		}
+	}
+	pipeline := conn.PgConn().StartPipeline(ctx)
+	defer pipeline.Close()
+	var query pgx.ExtendedQueryBuilder
+	send := func(statement *pgconn.StatementDescription, args []any) {
+		if err == nil {
+			err = query.Build(conn.TypeMap(), statement, args)
+		}
+		if err == nil {
+			pipeline.SendQueryStatement(statement, query.ParamValues, query.ParamFormats, slices.Clone(query.ResultFormats))
+		}
+	}
+	rows := []*Candidate{c}
+	common := described(rows)
+	send(statements[0], nil)
+	if send(statements[1], slices.Concat(common, conditions(rows))); err != nil {
+		return err
+	}
+	// The database times out a transaction only between syncs, and a replica that freezes must not keep the lock.
+	if err := pipeline.Sync(); err != nil {
+		return err
+	}
+	if err := sign(); err != nil {
+		pipeline.SendQueryParams("ROLLBACK", nil, nil, nil, nil)
+		pipeline.Sync()
+		return err
+	}
+	send(statements[2], slices.Concat(common, signed(rows)))
+	if send(statements[3], nil); err != nil {
+		return err
+	}
+	if err := pipeline.Sync(); err != nil {
+		return err
+	}
+	for _, statement := range []string{begin, firstHalf, "sync", secondHalf} {
+		result, err := pipeline.GetResults()
+		if err != nil {
+			return err
+		}
+		if statement == secondHalf {
+			reply := pgx.RowsFromResultReader(conn.TypeMap(), result.(*pgconn.ResultReader))
+			if _, err := pgx.CollectOneRow(reply, func(row pgx.CollectableRow) (any, error) { return nil, scanVerdicts(row.Scan, rows) }); err != nil {
+				return err
+			}
+		}
+	}
+	return pipeline.Close()
 }

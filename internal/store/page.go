@@ -77,6 +77,14 @@ func filter[T comparable](q *search, condition, name string, value T) {
 	}
 }
 
+// part starts another list of conditions in the same query.
+func (q *search) part() *search {
+	return &search{conditions: []string{"true"}, args: q.args, after: q.after}
+}
+
+// and continues a clause that has begun.
+func (q *search) and() string { return " AND " + strings.Join(q.conditions, " AND ") + " " }
+
 func (q *search) clause() string { return " WHERE " + strings.Join(q.conditions, " AND ") + " " }
 
 // arguments asks for a plan made for these very values, since the best index depends on them.

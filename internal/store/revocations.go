@@ -71,18 +71,25 @@ func (tx *Tx) CutOff(ctx context.Context, c *Cluster, n *Node, reason pki.Reason
 	return revoked, tokens, err
 }
 
+// unshelve takes the certificates that a query has found out of those that are superseded, by one index probe each.
+func unshelve(found string) string {
+	return "DELETE FROM superseded WHERE ctid = ANY(ARRAY(SELECT (SELECT ctid FROM superseded WHERE " + superseded.key + ") FROM " + found + " c))"
+}
+
 // revoke finds certificates by a condition that an index serves, and keeps those that meet a second one.
 // It builds no list; it only marks the CAs' lists as out of date.
 func (tx *Tx) revoke(ctx context.Context, indexed, condition string, args pgx.NamedArgs, reason pki.Reason) ([]Revoked, error) {
 	args["cluster"], args["now"], args["reason"] = tx.clusterID, tx.Now, int(reason)
 	revoked, err := all(ctx, &tx.Reader, pgx.RowToStructByPos[Revoked], `
 		WITH chosen AS MATERIALIZED (
-			SELECT c.serial, c.ca, c.profile, c.holder, c.key_hash, c.not_after, c.generation_id, c.node_id, `+isRevoked+` AS already
+			SELECT c.serial, c.cluster_id, c.kind, c.ca, c.profile, c.holder, c.key_hash, c.not_after, c.generation_id, c.node_id, `+isRevoked+` AS already
 			FROM (SELECT * FROM certificates WHERE `+indexed+` OFFSET 0) c WHERE c.cluster_id = @cluster AND `+condition+`
 		), added AS (
-			INSERT INTO revocations AS v SELECT @now, not_after, @cluster, generation_id, node_id, @reason::integer, ca, profile, serial FROM chosen
+			INSERT INTO revocations AS v SELECT @now, not_after, @cluster, generation_id, node_id, @reason::integer, ca, profile, serial, holder, kind FROM chosen
 			ON CONFLICT (serial) DO UPDATE SET reason = excluded.reason WHERE excluded.reason = 1 AND v.reason <> 1
 			RETURNING generation_id
+		), unshelved AS (
+			`+unshelve("chosen")+`
 		), outdated AS (
 			UPDATE cas SET crl_version = nextval('revisions')
 			WHERE id = ANY(ARRAY(SELECT (SELECT ca_id FROM generations WHERE id = generation_id) FROM added GROUP BY generation_id))
@@ -102,8 +109,11 @@ func (tx *Tx) revoke(ctx context.Context, indexed, condition string, args pgx.Na
 	for holder := range holders {
 		for _, statement := range []string{
 			"UPDATE holders h SET " + use("NULL") + ofHolder + "lagging = ANY($3)",
-			`UPDATE holders h SET lagging = NULL, lagging_until = NULL, (serial, ca, generation_id, not_after) = (
-				SELECT serial, ca, generation_id, not_after FROM certificates WHERE serial = h.lagging)` + ofHolder + "serial = ANY($3) AND lagging IS NOT NULL",
+			`WITH c AS (
+				UPDATE holders h SET lagging = NULL, lagging_until = NULL, (serial, ca, kind, generation_id, not_after) = (
+					SELECT serial, ca, kind, generation_id, not_after FROM certificates WHERE serial = h.lagging)
+				` + ofHolder + `serial = ANY($3) AND lagging IS NOT NULL RETURNING *
+			) ` + unshelve("c"),
 			"DELETE FROM holders" + ofHolder + "serial = ANY($3)",
 		} {
 			tx.closing.Queue(statement, tx.clusterID, holder, serials)

@@ -44,7 +44,9 @@ type Store struct {
 	reserved *pgxpool.Pool
 	sockets  sockets
 	hints    *Hints
-	queue    chan *queued
+	traffic  traffic
+	// pooled says that a pooler is in between, which may not keep prepared statements.
+	pooled bool
 
 	checking     singleflight.Group
 	away         atomic.Bool
@@ -59,7 +61,8 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{config: config, queue: make(chan *queued, QueueBound)}
+	s := &Store{config: config, pooled: poolConfig.ConnConfig.DefaultQueryExecMode != pgx.QueryExecModeCacheStatement}
+	s.traffic.queue = make(chan *Candidate, QueueBound)
 	s.hints = newHints(s)
 	s.sockets.timeout, poolConfig.ConnConfig.DialFunc = poolConfig.ConnConfig.ConnectTimeout, s.sockets.dial
 	if s.pool, err = pgxpool.NewWithConfig(ctx, poolConfig.Copy()); err != nil {

@@ -1,0 +1,194 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"caserver/openapi"
+)
+
+// fewHolders is the most holders of a name whose certificates are all read. With more, a page fills sooner by
+// following its order, and stepping over the certificates of others.
+const fewHolders = 100
+
+// A CertificateFilter narrows the inventory. Zero fields match anything.
+type CertificateFilter struct {
+	ClusterID                 int64
+	CA, Profile, Holder, Name string
+	// Mention is a holder or a name.
+	Mention       string
+	State         openapi.CertificateState
+	ExpiresWithin time.Duration
+}
+
+// A shelf is a table that lists certificates. Its key is what finds the row of certificate c there.
+type shelf struct{ table, key string }
+
+var (
+	everything = shelf{"certificates", ""}
+	newest     = shelf{"holders", "(cluster_id, holder, profile, serial) = (c.cluster_id, c.holder, c.profile, c.serial)"}
+	superseded = shelf{"superseded", "(cluster_id, kind, not_after, serial) = (c.cluster_id, c.kind, c.not_after, c.serial)"}
+	withdrawn  = shelf{"revocations", "serial = c.serial"}
+)
+
+// An order is by a column of time, and then by serial.
+type order struct {
+	column, direction string
+	of                func(*Certificate) time.Time
+}
+
+var (
+	lastIssued  = order{"issued_at", "DESC", func(c *Certificate) time.Time { return c.IssuedAt }}
+	lastRevoked = order{"revoked_at", "DESC", func(c *Certificate) time.Time { return c.RevokedAt }}
+	firstToEnd  = order{"not_after", "ASC", func(c *Certificate) time.Time { return c.NotAfter }}
+	lastEnded   = order{"not_after", "DESC", func(c *Certificate) time.Time { return c.NotAfter }}
+)
+
+// resume keeps the rows t that come after the cursor.
+func (o order) resume(q *search) {
+	comparison := map[string]string{"ASC": ">", "DESC": "<"}[o.direction]
+	q.resume(fmt.Sprintf("t.%[1]s %[2]s= @time AND (t.%[1]s, t.serial) %[2]s (@time, @key)", o.column, comparison))
+}
+
+// page ends a query whose first columns are the time and the serial.
+func (o order) page() string {
+	return fmt.Sprintf(" ORDER BY 1 %[1]s, 2 %[1]s LIMIT @limit", o.direction)
+}
+
+// Certificates searches everything that was issued.
+func (r *Reader) Certificates(ctx context.Context, f CertificateFilter, page Page) ([]*Certificate, string, error) {
+	q, err := newSearch(page)
+	if err != nil {
+		return nil, "", err
+	}
+	shelves, o := q.state(f, r.store.Now())
+	o.resume(q)
+	if f.ClusterID == 0 {
+		q.where("t.cluster_id NOT IN (SELECT id FROM clusters WHERE deleted_at IS NOT NULL)")
+	}
+	q.where(inCluster(f.ClusterID))
+	kind, named := q.part(), q.part()
+	filter(kind, "k.ca = @ca", "ca", f.CA)
+	filter(kind, "k.profile = @profile", "profile", f.Profile)
+	filter(named, "@name = ANY(c.names)", "name", f.Name)
+	filter(named, "(c.holder = @mention OR lower(@mention::text) = ANY(c.names))", "mention", f.Mention)
+
+	holders, common, err := r.holdersOf(ctx, f)
+	if err != nil {
+		return nil, "", err
+	}
+	var parts []string
+	for _, s := range shelves {
+		kinds := s.kinds(f.ClusterID) + kind.clause()
+		if holders == nil {
+			parts = append(parts, o.merge(kinds, s, q.clause()))
+			continue
+		}
+		q.args["holders"] = holders
+		parts = append(parts, o.gather(s, q.clause(), named.clause(), kind.clause()))
+		if common != "" {
+			// Each row is tried against a hash of the name's holders, and only then against its own names.
+			q.args["common"] = common
+			const mentions = " FROM search_names WHERE name = search_name(@common) "
+			parts = append(parts, o.merge(kinds+"AND (k.ca, k.profile) IN (SELECT DISTINCT ca, profile"+mentions+")", s, q.clause()+
+				"AND CASE WHEN t.holder IN (SELECT holder"+mentions+") THEN (SELECT true FROM certificates c WHERE c.serial = t.serial"+named.and()+") END"))
+		}
+	}
+	source := "SELECT c.*, place FROM (SELECT * FROM ((" + strings.Join(parts, ") UNION (") + ")) found" + o.page() + `) page (place, serial),
+		LATERAL (SELECT * FROM certificates WHERE serial = page.serial LIMIT 1) c`
+	found, err := all(ctx, r, scanCertificate, selectCertificates(source)+fmt.Sprintf("ORDER BY c.place %[1]s, c.serial %[1]s", o.direction), q.arguments()...)
+	found, cursor := cut(q, found, func(c *Certificate) position { return position{o.of(c), c.Serial} })
+	return found, cursor, err
+}
+
+// state adds the conditions on time, and says where the certificates are and in which order they are listed.
+func (q *search) state(f CertificateFilter, now time.Time) (shelves []shelf, o order) {
+	q.args["now"] = now
+	switch f.State {
+	case openapi.CertificateStateCurrent:
+		shelves, o = []shelf{newest}, firstToEnd
+	case openapi.CertificateStateSuperseded:
+		shelves, o = []shelf{superseded}, firstToEnd
+	case openapi.CertificateStateExpired:
+		shelves, o = []shelf{newest, superseded}, lastEnded
+		q.where("t.not_after <= @now")
+	case openapi.CertificateStateRevoked:
+		shelves, o = []shelf{withdrawn}, lastRevoked
+	default:
+		if shelves, o = []shelf{everything}, lastIssued; f.ExpiresWithin != 0 {
+			shelves = []shelf{newest, superseded, withdrawn}
+		}
+	}
+	if f.ExpiresWithin != 0 {
+		filter(q, "t.not_after <= @end", "end", now.Add(f.ExpiresWithin))
+		o = firstToEnd
+	}
+	if o.direction == firstToEnd.direction {
+		q.where("t.not_after > @now")
+	}
+	return shelves, o
+}
+
+// holdersOf returns the holders whose certificates must be read, or nil if the filter names none. Where a name
+// has too many to list, it returns that name as well.
+func (r *Reader) holdersOf(ctx context.Context, f CertificateFilter) (holders []string, common string, err error) {
+	name := cmp.Or(f.Name, strings.ToLower(f.Mention))
+	switch {
+	case f.Holder != "":
+		return []string{f.Holder}, "", nil
+	case name == "":
+		return nil, "", nil
+	}
+	q, _ := newSearch(Page{Limit: fewHolders})
+	filter(q, "name = search_name(@name)", "name", name)
+	filter(q, "cluster_id = @cluster", "cluster", f.ClusterID)
+	filter(q, "ca = @ca", "ca", f.CA)
+	filter(q, "profile = @profile", "profile", f.Profile)
+	holders, err = all(ctx, r, pgx.RowTo[string], "SELECT holder FROM search_names"+q.clause()+"LIMIT @limit", q.arguments()...)
+	if len(holders) > fewHolders {
+		holders, common = nil, name
+	}
+	return append(holders, cmp.Or(f.Name, f.Mention)), common, err
+}
+
+// inCluster keeps the rows t of one cluster, or with zero all.
+func inCluster(id int64) string {
+	if id == 0 {
+		return "true"
+	}
+	return fmt.Sprint("t.cluster_id = ", id)
+}
+
+// kinds selects as k each pair of CA and profile that the shelf has, in one cluster unless that is zero.
+// It skips through an index, at one probe for each.
+func (s shelf) kinds(clusterID int64) string {
+	from := s.table + " t WHERE kind IS NOT NULL AND " + inCluster(clusterID)
+	return fmt.Sprintf(`
+		WITH RECURSIVE k AS (
+			(SELECT kind, ca, profile FROM %[1]s ORDER BY 1 LIMIT 1)
+			UNION ALL
+			SELECT n.* FROM k, LATERAL (SELECT kind, ca, profile FROM %[1]s AND t.kind > k.kind ORDER BY 1 LIMIT 1) n
+		) SELECT * FROM k`, from)
+}
+
+// merge selects a page of the shelf's rows t, from a page of each of some kinds. Its cost does not depend on how
+// many rows the other kinds have, or on any statistics.
+func (o order) merge(kinds string, s shelf, clause string) string {
+	return fmt.Sprintf("SELECT t.* FROM (%s) k, LATERAL (SELECT t.%s, t.serial FROM %s t %s AND t.kind = k.kind %s) t %[5]s",
+		kinds, o.column, s.table, clause, o.page())
+}
+
+// gather selects a page of the shelf's rows t, from all certificates of some holders.
+func (o order) gather(s shelf, clause, named, kind string) string {
+	from := "(SELECT * FROM (SELECT * FROM certificates WHERE holder = ANY(@holders) OFFSET 0) k" + kind + ") c"
+	row := "SELECT c.*"
+	if s != everything {
+		row = fmt.Sprintf("SELECT * FROM %s WHERE %s LIMIT 1", s.table, s.key)
+	}
+	return fmt.Sprintf("SELECT t.%s, t.serial FROM (SELECT * FROM %s %s) c, LATERAL (%s) t %s %s", o.column, from, named, row, clause, o.page())
+}
