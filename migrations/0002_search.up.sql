@@ -42,7 +42,8 @@ ALTER TABLE revocations ADD holder text COLLATE "C";
 UPDATE revocations v SET holder = c.holder FROM certificates c WHERE c.serial = v.serial;
 ALTER TABLE revocations ALTER holder SET NOT NULL;
 
-DROP INDEX certificates_by_time, certificates_by_cluster, certificates_by_ca, certificates_by_profile, certificates_by_expiry, certificates_by_name;
+DROP INDEX certificates_by_time, certificates_by_cluster, certificates_by_ca, certificates_by_profile, certificates_by_expiry, certificates_by_name,
+    certificates_by_holder;
 DROP STATISTICS certificates_kinds;
 DROP INDEX holders_by_expiry;
 
@@ -68,6 +69,7 @@ CREATE INDEX revocations_by_cluster ON revocations (cluster_id, kind, revoked_at
 CREATE INDEX revocations_by_kind_and_expiry ON revocations (kind, not_after, serial) INCLUDE (holder, cluster_id) WHERE kind IS NOT NULL;
 CREATE INDEX revocations_by_cluster_and_expiry ON revocations (cluster_id, kind, not_after, serial) WHERE kind IS NOT NULL;
 
+CREATE INDEX certificates_by_holder ON certificates (holder, profile);
 CREATE INDEX holders_by_expiry ON holders (not_after);
 
 -- An index answers alone only for rows that were vacuumed, and by default a fifth of a table may wait for that.

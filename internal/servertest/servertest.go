@@ -48,6 +48,25 @@ func Start(t testing.TB) *Service {
 	return (&Service{t: t, Storage: storage, skew: new(atomic.Int64)}).Replica()
 }
 
+// Restore runs a service on the content of a backup, with its clock set to a moment.
+func Restore(t testing.TB, backupFile, masterKeyFile string, now time.Time) *Service {
+	t.Helper()
+	storage := server.Storage{DatabaseURL: pgtest.URL(t), MasterKeyFile: masterKeyFile}
+	s := &Service{t: t, Storage: storage, skew: new(atomic.Int64)}
+	s.Advance(time.Until(now))
+	backup, err := os.ReadFile(backupFile)
+	if err == nil {
+		_, err = server.Restore(t.Context(), storage, bytes.NewReader(backup), false)
+	}
+	if err == nil {
+		s.AdminToken, err = server.RecoverAdmin(t.Context(), storage)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	return s.Replica()
+}
+
 // Replica runs another replica on the same database and clock.
 func (s *Service) Replica() *Service {
 	s.t.Helper()

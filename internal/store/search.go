@@ -14,7 +14,7 @@ import (
 
 // fewHolders is the most holders of a name whose certificates are all read. With more, a page fills sooner by
 // following its order, and stepping over the certificates of others.
-const fewHolders = 100
+const fewHolders = 250
 
 // A CertificateFilter narrows the inventory. Zero fields match anything.
 type CertificateFilter struct {
@@ -35,6 +35,14 @@ var (
 	superseded = shelf{"superseded", "(cluster_id, kind, not_after, serial) = (c.cluster_id, c.kind, c.not_after, c.serial)"}
 	withdrawn  = shelf{"revocations", "serial = c.serial"}
 )
+
+// row selects the shelf's row for certificate c.
+func (s shelf) row() string {
+	if s == everything {
+		return "SELECT c.*"
+	}
+	return fmt.Sprintf("SELECT * FROM %s WHERE %s LIMIT 1", s.table, s.key)
+}
 
 // An order is by a column of time, and then by serial.
 type order struct {
@@ -73,33 +81,46 @@ func (r *Reader) Certificates(ctx context.Context, f CertificateFilter, page Pag
 	}
 	q.where(inCluster(f.ClusterID))
 	kind, named := q.part(), q.part()
-	filter(kind, "k.ca = @ca", "ca", f.CA)
-	filter(kind, "k.profile = @profile", "profile", f.Profile)
-	filter(named, "@name = ANY(c.names)", "name", f.Name)
-	filter(named, "(c.holder = @mention OR lower(@mention::text) = ANY(c.names))", "mention", f.Mention)
+	filter(kind, "ca = @ca", "ca", f.CA)
+	filter(kind, "profile = @profile", "profile", f.Profile)
+	filter(named, "@name = ANY(names)", "name", f.Name)
+	filter(named, "(holder = @mention OR lower(@mention::text) = ANY(names))", "mention", f.Mention)
 
-	holders, common, err := r.holdersOf(ctx, f)
-	if err != nil {
-		return nil, "", err
+	// A holder's certificates are few, so all are read, and so are those of the few others that have a name.
+	holder := cmp.Or(f.Holder, f.Name, f.Mention)
+	var with, common string
+	if holder != "" {
+		var others []holding
+		if others, common, err = r.othersNamed(ctx, f); err != nil {
+			return nil, "", err
+		}
+		q.args["holder"] = holder
+		q.args["holders"], q.args["profiles"] = Map(others, func(h holding) string { return h.Holder }), Map(others, func(h holding) string { return h.Profile })
+		with = `WITH held AS MATERIALIZED (
+			SELECT serial, cluster_id, kind, profile, holder, issued_at, not_after FROM (
+				(SELECT * FROM certificates WHERE holder = @holder OFFSET 0)
+				UNION ALL
+				SELECT c.* FROM (SELECT DISTINCT * FROM unnest(@holders::text[], @profiles::text[])) o (holder, profile),
+					LATERAL (SELECT * FROM certificates WHERE (holder, profile) = (o.holder, o.profile) AND o.holder <> @holder OFFSET 0) c
+			) c` + kind.clause() + named.and() + ") "
 	}
 	var parts []string
 	for _, s := range shelves {
 		kinds := s.kinds(f.ClusterID) + kind.clause()
-		if holders == nil {
+		if holder == "" {
 			parts = append(parts, o.merge(kinds, s, q.clause()))
 			continue
 		}
-		q.args["holders"] = holders
-		parts = append(parts, o.gather(s, q.clause(), named.clause(), kind.clause()))
+		parts = append(parts, fmt.Sprintf("SELECT t.%s, t.serial FROM held c, LATERAL (%s) t %s %s", o.column, s.row(), q.clause(), o.page()))
 		if common != "" {
 			// Each row is tried against a hash of the name's holders, and only then against its own names.
 			q.args["common"] = common
 			const mentions = " FROM search_names WHERE name = search_name(@common) "
-			parts = append(parts, o.merge(kinds+"AND (k.ca, k.profile) IN (SELECT DISTINCT ca, profile"+mentions+")", s, q.clause()+
-				"AND CASE WHEN t.holder IN (SELECT holder"+mentions+") THEN (SELECT true FROM certificates c WHERE c.serial = t.serial"+named.and()+") END"))
+			parts = append(parts, o.merge(kinds+"AND (ca, profile) IN (SELECT DISTINCT ca, profile"+mentions+")", s, q.clause()+
+				"AND CASE WHEN t.holder IN (SELECT holder"+mentions+") THEN (SELECT true FROM certificates WHERE serial = t.serial"+named.and()+") END"))
 		}
 	}
-	source := "SELECT c.*, place FROM (SELECT * FROM ((" + strings.Join(parts, ") UNION (") + ")) found" + o.page() + `) page (place, serial),
+	source := with + "SELECT c.*, place FROM (SELECT * FROM ((" + strings.Join(parts, ") UNION (") + ")) found" + o.page() + `) page (place, serial),
 		LATERAL (SELECT * FROM certificates WHERE serial = page.serial LIMIT 1) c`
 	found, err := all(ctx, r, scanCertificate, selectCertificates(source)+fmt.Sprintf("ORDER BY c.place %[1]s, c.serial %[1]s", o.direction), q.arguments()...)
 	found, cursor := cut(q, found, func(c *Certificate) position { return position{o.of(c), c.Serial} })
@@ -134,26 +155,26 @@ func (q *search) state(f CertificateFilter, now time.Time) (shelves []shelf, o o
 	return shelves, o
 }
 
-// holdersOf returns the holders whose certificates must be read, or nil if the filter names none. Where a name
-// has too many to list, it returns that name as well.
-func (r *Reader) holdersOf(ctx context.Context, f CertificateFilter) (holders []string, common string, err error) {
-	name := cmp.Or(f.Name, strings.ToLower(f.Mention))
-	switch {
-	case f.Holder != "":
-		return []string{f.Holder}, "", nil
-	case name == "":
+// A holding is a holder's certificates of one profile.
+type holding struct{ Holder, Profile string }
+
+// othersNamed returns the holdings that have had the filter's name, unless the filter gives the holder. If they
+// are too many to list, it returns that name instead.
+func (r *Reader) othersNamed(ctx context.Context, f CertificateFilter) (others []holding, common string, err error) {
+	if f.Holder != "" {
 		return nil, "", nil
 	}
+	name := cmp.Or(f.Name, strings.ToLower(f.Mention))
 	q, _ := newSearch(Page{Limit: fewHolders})
 	filter(q, "name = search_name(@name)", "name", name)
 	filter(q, "cluster_id = @cluster", "cluster", f.ClusterID)
 	filter(q, "ca = @ca", "ca", f.CA)
 	filter(q, "profile = @profile", "profile", f.Profile)
-	holders, err = all(ctx, r, pgx.RowTo[string], "SELECT holder FROM search_names"+q.clause()+"LIMIT @limit", q.arguments()...)
-	if len(holders) > fewHolders {
-		holders, common = nil, name
+	others, err = all(ctx, r, pgx.RowToStructByPos[holding], "SELECT holder, profile FROM search_names"+q.clause()+"LIMIT @limit", q.arguments()...)
+	if len(others) > fewHolders {
+		return nil, name, err
 	}
-	return append(holders, cmp.Or(f.Name, f.Mention)), common, err
+	return others, "", err
 }
 
 // inCluster keeps the rows t of one cluster, or with zero all.
@@ -181,14 +202,4 @@ func (s shelf) kinds(clusterID int64) string {
 func (o order) merge(kinds string, s shelf, clause string) string {
 	return fmt.Sprintf("SELECT t.* FROM (%s) k, LATERAL (SELECT t.%s, t.serial FROM %s t %s AND t.kind = k.kind %s) t %[5]s",
 		kinds, o.column, s.table, clause, o.page())
-}
-
-// gather selects a page of the shelf's rows t, from all certificates of some holders.
-func (o order) gather(s shelf, clause, named, kind string) string {
-	from := "(SELECT * FROM (SELECT * FROM certificates WHERE holder = ANY(@holders) OFFSET 0) k" + kind + ") c"
-	row := "SELECT c.*"
-	if s != everything {
-		row = fmt.Sprintf("SELECT * FROM %s WHERE %s LIMIT 1", s.table, s.key)
-	}
-	return fmt.Sprintf("SELECT t.%s, t.serial FROM (SELECT * FROM %s %s) c, LATERAL (%s) t %s %s", o.column, from, named, row, clause, o.page())
 }

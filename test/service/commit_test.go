@@ -6,6 +6,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"caserver/internal/pki"
 	"caserver/openapi"
 )
 
@@ -36,6 +37,21 @@ func TestAChangeOnOneReplicaBindsTheOtherAtOnce(t *testing.T) {
 
 	succeed(t, peer.DeleteCluster(ctx, c.name, openapi.DeleteClusterParams{Confirm: c.name}))
 	refused(c.ask("kubelet", "w1"))(t, "not_found")
+}
+
+// After a few requests in turn, the database admits the next one before its signature is checked.
+func TestALoneRequestWithABadSignatureLeavesNothing(t *testing.T) {
+	c := onOwn(t).generic()
+	issued := serials(c.host("a", ""), c.host("a", ""), c.host("a", ""))
+	key := newKey(t)
+	request := must(pki.ParseCSR([]byte(csrFor(t, key, "DNS=a.db.example.com"))))(t)
+	request.DER[len(request.DER)-1] ^= 1
+	refused(c.send("POST ~/sign/db", string(request.DER)))(t, "csr_signature_invalid")
+
+	inOrder(t, "current", c.inventory(openapi.ListCertificatesParams{State: openapi.CertificateStateCurrent}), issued[2])
+	issued = append(issued, must(c.askWith(key, "db", "", "DNS=b.db.example.com"))(t).Serial)
+	refused(c.askWith(key, "db", "", "DNS=c.db.example.com"))(t, "key_in_use")
+	sameSet(t, "stored", c.inventory(openapi.ListCertificatesParams{}), issued...)
 }
 
 func TestOneRefusalNeverFailsItsBatch(t *testing.T) {
