@@ -3,6 +3,7 @@ package main
 import (
 	"crypto"
 	"errors"
+	"log"
 	"math/rand/v2"
 	"runtime"
 	"time"
@@ -130,22 +131,27 @@ func (l *lab) simulateFleet() {
 
 // watchPolling starts every node at a random point of its cycles, so the load is steady from the first moment.
 func (l *lab) watchPolling(s *service, nodes []*node) {
+	log.Println("watching the polls")
 	var spent cost
 	account, began := meter(s.process, s.db, &spent), time.Now()
 	l.each(len(nodes), len(nodes), func(i int) {
 		n := nodes[i]
-		// As the agent does, it wakes when its next poll or its next report is due, whichever is first.
-		report := rand.N(heartbeat)
-		for wake := report - heartbeat; ; {
-			if wake = min(wake+n.pace-n.pace/10+rand.N(n.pace/5), report); wake >= l.poll {
+		// As the agent does, it polls at its pace or when its report is due, and reports early sooner than come again.
+		reported := -heartbeat - rand.N(heartbeat)
+		for wake := reported; ; {
+			if wake = min(wake+n.pace-n.pace/10+rand.N(n.pace/5), reported+heartbeat); wake >= l.poll {
 				return
-			} else if wake < 0 {
+			}
+			due := wake-reported >= heartbeat-n.pace/2
+			if due {
+				reported = wake
+			}
+			if wake < 0 {
 				continue
 			}
 			l.sleep(wake - time.Since(began))
-			if n.poll(); wake == report {
+			if n.poll(); due {
 				n.sendReport()
-				report += heartbeat
 			}
 		}
 	})

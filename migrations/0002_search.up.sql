@@ -75,7 +75,12 @@ CREATE INDEX holders_by_expiry ON holders (not_after);
 -- An index answers alone only for rows that were vacuumed, and by default a fifth of a table may wait for that.
 ALTER TABLE certificates SET (autovacuum_vacuum_insert_scale_factor = 0, autovacuum_vacuum_insert_threshold = 10000);
 ALTER TABLE superseded SET (autovacuum_vacuum_insert_scale_factor = 0, autovacuum_vacuum_insert_threshold = 10000);
-ANALYZE certificates, holders, superseded, revocations, search_names;
+-- A table that was never analysed is planned for as if it had some size, which suits a new database better.
+DO $$ BEGIN
+    IF EXISTS (SELECT FROM certificates) THEN
+        ANALYZE certificates, holders, superseded, revocations, search_names;
+    END IF;
+END $$;
 
 -- The gate: admits each certificate whose credential, cluster, node and key still allow it, and writes all but its
 -- own row, for which it need not be signed yet. It returns a verdict for each: 'ok', 'stale' or 'key'.

@@ -168,7 +168,7 @@ func (a *Agent) Run(ctx context.Context) error {
 		case len(result.waits) > 0:
 			sleep(ctx, pauseAfter(calm, longestWaitPause))
 		default:
-			pause := min(jitter(time.Duration(max(a.assignment.PollSeconds, 1))*time.Second), heartbeat-a.options.Now().Sub(a.reportedAt))
+			pause := min(jitter(a.pace()), heartbeat-a.options.Now().Sub(a.reportedAt))
 			if !result.wake.IsZero() {
 				pause = min(pause, result.wake.Sub(a.options.Now()))
 			}
@@ -177,6 +177,11 @@ func (a *Agent) Run(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// pace is how often the service wants to be asked for changes.
+func (a *Agent) pace() time.Duration {
+	return time.Duration(max(a.assignment.PollSeconds, 1)) * time.Second
 }
 
 // An outage is a failure to get an answer from the service, as opposed to a refusal or a fault of the node.

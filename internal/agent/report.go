@@ -21,9 +21,10 @@ const (
 	maxRemarkLength = 400
 )
 
+// heartbeatDue holds somewhat early, so that a slow poll carries the report and no second visit is needed.
 func (p *pass) heartbeatDue() bool {
 	since := p.now.Sub(p.reportedAt)
-	return p.report == nil || since >= heartbeat || since < 0
+	return p.report == nil || since >= heartbeat-p.pace()/2 || since < 0
 }
 
 // sendReport stays silent while there is nothing new, which is what lets thousands of agents share a service.

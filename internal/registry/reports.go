@@ -30,12 +30,15 @@ func (r *Registry) Report(ctx context.Context, cluster, node string, report open
 	if err != nil {
 		return err
 	}
-	c, err := r.Store.Cluster(ctx, cluster)
-	if err != nil {
-		return err
-	}
-	if saved, err := r.Store.SaveReport(ctx, c, node, report, serials); saved || err != nil {
-		return err
+	// A deleted cluster has no nodes, so the cached one will do unless nothing is saved.
+	var c *store.Cluster
+	for _, find := range []func(context.Context, string) (*store.Cluster, error){r.Store.Hints().Cluster, r.Store.Cluster} {
+		if c, err = find(ctx, cluster); err != nil {
+			return err
+		}
+		if saved, err := r.Store.SaveReport(ctx, c, node, report, serials); saved || err != nil {
+			return err
+		}
 	}
 	n, err := r.Store.Node(ctx, c, node)
 	return cmp.Or(err, store.CheckAdmitted(c, node, n), store.NoNode(c, node))

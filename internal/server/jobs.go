@@ -19,6 +19,7 @@ func (s *Server) startJobs() {
 	s.every(ctx, 5*time.Second, "refreshing bundles and revocation lists", s.warm)
 	s.every(ctx, time.Second, "checking the master key", s.watchMasterKeys)
 	s.every(ctx, 10*time.Second, "counting agents", s.api.Registry.CountAgents)
+	s.every(ctx, 2*time.Second, "analysing tables", s.store.AnalyseOutgrown)
 	s.every(ctx, 10*time.Minute, "pruning", func(ctx context.Context) error {
 		if mine, err := s.store.TakeTurn(ctx, "prune", time.Hour); !mine {
 			return err

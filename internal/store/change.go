@@ -100,23 +100,3 @@ func (s *Store) transact(ctx context.Context, by Actor, opening *pgx.Batch, chan
 	tx.closing.Queue("COMMIT")
 	return tx.send(ctx, &tx.closing)
 }
-
-// TakeTurn reports whether this replica is the one to run a job that is due at most once in every period.
-func (s *Store) TakeTurn(ctx context.Context, job string, every time.Duration) (bool, error) {
-	taken, err := s.exec(ctx, `
-		INSERT INTO jobs VALUES ($1, now() + $2) ON CONFLICT (name) DO UPDATE SET next_at = excluded.next_at
-		WHERE jobs.next_at <= now()`, job, every)
-	return taken == 1, err
-}
-
-// Prune deletes what can no longer matter: expired tokens, old requests, and claims that nothing can repeat.
-func (s *Store) Prune(ctx context.Context) error {
-	const keep = 30 * 24 * time.Hour
-	before := s.Now().Add(-keep)
-	var batch pgx.Batch
-	batch.Queue("DELETE FROM tokens WHERE expires_at < $1", before)
-	batch.Queue("DELETE FROM requests WHERE expires_at < $1", before)
-	batch.Queue(`DELETE FROM claims WHERE not_after < $1
-		AND NOT EXISTS (SELECT FROM tokens WHERE id = substring(claim FROM '^token:([^/]+)'))`, before)
-	return s.send(ctx, &batch)
-}

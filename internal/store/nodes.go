@@ -102,9 +102,10 @@ type nameOwner struct {
 	ControlPlane bool
 }
 
+// owners hides the length of the list in a subquery, or Postgres would plan anew for each call.
 func (r *Reader) owners(ctx context.Context, c *Cluster, names []string) ([]nameOwner, error) {
 	return all(ctx, r, pgx.RowToStructByPos[nameOwner], `
-		SELECT w.name, o.short, o.id, o.node, o.control_plane FROM unnest($2::text[]) w (name), LATERAL (
+		SELECT w.name, o.short, o.id, o.node, o.control_plane FROM unnest((SELECT $2::text[])) w (name), LATERAL (
 			SELECT m.short, n.id, n.name AS node, 'control-plane' = ANY(n.roles) AS control_plane
 			FROM node_names m JOIN nodes n ON n.id = m.node_id WHERE m.cluster_id = $1 AND m.name = w.name COLLATE "C" LIMIT 1) o`, c.ID, names)
 }

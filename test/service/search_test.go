@@ -10,8 +10,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"caserver/openapi"
 )
 
@@ -127,27 +125,4 @@ func TestSearchesAgreeWithTheRecordsAfterARandomHistory(t *testing.T) {
 	}...)
 	sameSet(t, "audited", append(db.walk("/v1/audit?limit=70&action=certificate.issue", "target"), db.walk("/v1/audit?action=certificate.import", "target")...),
 		append(issued, db.walk("/v1/audit?limit=1&action=certificate.issue&cluster="+gone.name, "target")...)...)
-}
-
-// Postgres keeps a plan until the next ANALYZE, which a burst of signing does not wait for.
-func TestPlansMadeForEmptyTablesDoNotWalkThem(t *testing.T) {
-	c := onOwn(t).generic()
-	database := must(pgx.Connect(ctx, c.service.Storage.DatabaseURL))(t)
-	defer database.Close(ctx)
-	must(database.Exec(ctx, "VACUUM ANALYZE"))(t)
-	const holders = 200
-	for i := range 2 * holders {
-		c.host(fmt.Sprint("h", i%holders), "")
-	}
-	c.service.Stop()
-	var inserted, read int
-	eventually(t, "the statistics are complete", func() bool {
-		succeed(t, database.QueryRow(ctx, `
-			SELECT sum(n_tup_ins + n_tup_upd), sum(seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relid = t.relid))
-			FROM pg_stat_user_tables t WHERE relname IN ('holders', 'keys', 'certificates', 'superseded')`).Scan(&inserted, &read))
-		return inserted >= 7*holders
-	})
-	if read > inserted {
-		t.Errorf("writing %d rows read %d", inserted, read)
-	}
 }

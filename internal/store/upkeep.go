@@ -1,0 +1,42 @@
+package store
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// TakeTurn reports whether this replica is the one to run a job that is due at most once in every period.
+func (s *Store) TakeTurn(ctx context.Context, job string, every time.Duration) (bool, error) {
+	taken, err := s.exec(ctx, `
+		INSERT INTO jobs VALUES ($1, now() + $2) ON CONFLICT (name) DO UPDATE SET next_at = excluded.next_at
+		WHERE jobs.next_at <= now()`, job, every)
+	return taken == 1, err
+}
+
+// Prune deletes what can no longer matter: expired tokens, old requests, and claims that nothing can repeat.
+func (s *Store) Prune(ctx context.Context) error {
+	const keep = 30 * 24 * time.Hour
+	before := s.Now().Add(-keep)
+	var batch pgx.Batch
+	batch.Queue("DELETE FROM tokens WHERE expires_at < $1", before)
+	batch.Queue("DELETE FROM requests WHERE expires_at < $1", before)
+	batch.Queue(`DELETE FROM claims WHERE not_after < $1
+		AND NOT EXISTS (SELECT FROM tokens WHERE id = substring(claim FROM '^token:([^/]+)'))`, before)
+	return s.send(ctx, &batch)
+}
+
+// AnalyseOutgrown has Postgres plan again for each table that was small when it last looked, and no longer is.
+// Until then a prepared statement reads the whole table, and autovacuum can take a minute to come.
+func (s *Store) AnalyseOutgrown(ctx context.Context) error {
+	tables, err := all(ctx, &s.Reader, pgx.RowTo[string], `
+		SELECT name FROM unnest($1::text[]) name, LATERAL (SELECT oid, relpages, reltuples FROM pg_class WHERE oid = to_regclass(name) LIMIT 1) c
+		WHERE CASE WHEN reltuples >= 0 AND relpages < 32 THEN pg_relation_size(oid) / 8192 > 2 * relpages + 8 END`, ownTables())
+	for _, table := range tables {
+		if _, err := s.exec(ctx, "ANALYZE (SKIP_LOCKED) "+quote(table)); err != nil {
+			return err
+		}
+	}
+	return err
+}
