@@ -75,6 +75,10 @@ CREATE INDEX holders_by_expiry ON holders (not_after);
 -- An index answers alone only for rows that were vacuumed, and by default a fifth of a table may wait for that.
 ALTER TABLE certificates SET (autovacuum_vacuum_insert_scale_factor = 0, autovacuum_vacuum_insert_threshold = 10000);
 ALTER TABLE superseded SET (autovacuum_vacuum_insert_scale_factor = 0, autovacuum_vacuum_insert_threshold = 10000);
+-- No plan depends on these columns, and sorting them is most of what ANALYZE costs.
+ALTER TABLE certificates ALTER der SET STATISTICS 0, ALTER names SET STATISTICS 0, ALTER key_hash SET STATISTICS 0,
+    ALTER source SET STATISTICS 0, ALTER on_behalf_of SET STATISTICS 0, ALTER class SET STATISTICS 0, ALTER not_before SET STATISTICS 0;
+ALTER TABLE reports ALTER trusts SET STATISTICS 0, ALTER profiles SET STATISTICS 0, ALTER serials SET STATISTICS 0, ALTER health SET STATISTICS 0;
 -- A table that was never analysed is planned for as if it had some size, which suits a new database better.
 DO $$ BEGIN
     IF EXISTS (SELECT FROM certificates) THEN

@@ -64,7 +64,7 @@ func (p Presented) proof() (proof [32]byte) {
 func hashToken(token string) [32]byte { return sha256.Sum256([]byte("token\x00" + token)) }
 
 // Remembered returns the caller as it was when last checked, or nil. It may have been revoked since, so this is
-// only for signing, whose commit checks again, and for reporting that the database is away.
+// only for calls whose own query checks again, and for reporting that the database is away.
 func (a *Authority) Remembered(p Presented) *Caller {
 	known, ok := a.known.Get(p.proof())
 	if !ok || !known.ExpiresAt.IsZero() && !known.ExpiresAt.After(a.store.Now()) {

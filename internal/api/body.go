@@ -2,6 +2,7 @@ package api
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"io"
@@ -61,7 +62,7 @@ func decode[T any](a *API, w http.ResponseWriter, r *http.Request) (value T, ok 
 		err = parseJSON(body, &value)
 	}
 	if err != nil {
-		a.fail(w, r, err)
+		a.fail(w, r, cmp.Or(a.confirm(w.(*exchange), r), err))
 	}
 	return value, err == nil
 }

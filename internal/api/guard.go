@@ -21,6 +21,7 @@ import (
 	"caserver/internal/edge"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
+	"caserver/internal/store"
 	"caserver/openapi"
 )
 
@@ -67,10 +68,12 @@ func readOperations() (map[route]operation, error) {
 // An exchange is one request's reply, and what has been learnt about the request.
 type exchange struct {
 	http.ResponseWriter
-	status  int
-	code    problem.Code
-	caller  *access.Caller
-	cluster string
+	status int
+	code   problem.Code
+	caller *access.Caller
+	// unconfirmed says that the caller is from memory, and that its credential may have ended since.
+	unconfirmed bool
+	cluster     string
 }
 
 func (e *exchange) WriteHeader(status int) {
@@ -134,9 +137,10 @@ func (a *API) admit(e *exchange, r *http.Request, op operation) error {
 	}
 	presented := Presented(r)
 	authorize := func() error { return e.caller.Authorize(op.id, e.cluster, routing.URLParam("node")) }
-	// Signing checks the credential again in its commit, so it needs no query here.
-	if op.id == "sign" && malformed == nil {
+	// The calls that a whole fleet makes check the credential in their own query, so they need none here.
+	if byAgent := presented.Token == "" && (op.id == "getAssignment" || op.id == "postReport"); (byAgent || op.id == "sign") && malformed == nil {
 		if e.caller = a.Access.Remembered(presented); e.caller != nil && authorize() == nil {
+			e.unconfirmed = true
 			return nil
 		}
 	}
@@ -155,6 +159,28 @@ func (a *API) admit(e *exchange, r *http.Request, op operation) error {
 		return malformed
 	}
 	return authorize()
+}
+
+// confirm checks a credential that the guard took from memory.
+func (a *API) confirm(e *exchange, r *http.Request) (err error) {
+	if e.unconfirmed {
+		e.unconfirmed = false
+		e.caller, err = a.Access.Authenticate(r.Context(), Presented(r))
+	}
+	return err
+}
+
+// confirming makes a call that confirms a remembered certificate itself. If that fails, the certificate is read
+// afresh, since its cluster may merely have changed.
+func (a *API) confirming(w http.ResponseWriter, r *http.Request, call func(store.Remembered) error) error {
+	e := w.(*exchange)
+	if e.unconfirmed && call(store.Remembered{Serial: e.caller.Serial, ClusterRevision: e.caller.ClusterRevision}) == nil {
+		return nil
+	}
+	if err := a.confirm(e, r); err != nil {
+		return err
+	}
+	return call(store.Remembered{})
 }
 
 // Presented reads a request's credentials.

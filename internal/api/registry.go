@@ -3,6 +3,7 @@ package api
 import (
 	"net/http"
 
+	"caserver/internal/store"
 	"caserver/openapi"
 )
 
@@ -67,13 +68,17 @@ func (a *API) PutNodeAdmission(w http.ResponseWriter, r *http.Request, cluster, 
 }
 
 func (a *API) GetAssignment(w http.ResponseWriter, r *http.Request, cluster, node string) {
-	assignment, err := a.Registry.Assignment(r.Context(), cluster, node)
+	var assignment *openapi.Assignment
+	err := a.confirming(w, r, func(by store.Remembered) (err error) {
+		assignment, err = a.Registry.Assignment(r.Context(), by, cluster, node)
+		return err
+	})
 	a.publish(w, r, jsonType)(marshal(assignment), err)
 }
 
 func (a *API) PostReport(w http.ResponseWriter, r *http.Request, cluster, node string) {
 	if report, ok := decode[openapi.Report](a, w, r); ok {
-		a.noContent(w, r, a.Registry.Report(r.Context(), cluster, node, report))
+		a.noContent(w, r, a.confirming(w, r, func(by store.Remembered) error { return a.Registry.Report(r.Context(), by, cluster, node, report) }))
 	}
 }
 

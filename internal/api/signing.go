@@ -23,9 +23,8 @@ func (a *API) Sign(w http.ResponseWriter, r *http.Request, cluster, profile stri
 	var result *openapi.SignResult
 	if err == nil {
 		result, err = a.Issuance.Sign(r.Context(), callerOf(w), issuance.Request{Cluster: cluster, Profile: profile, SignRequest: request})
-	} else if _, ended := a.Access.Authenticate(r.Context(), Presented(r)); ended != nil {
-		// The guard took the credential from memory, and no commit will check it.
-		err = ended
+	} else {
+		err = cmp.Or(a.confirm(w.(*exchange), r), err)
 	}
 	switch {
 	case err != nil:

@@ -11,9 +11,9 @@ import (
 	"caserver/openapi"
 )
 
-// Assignment derives all that a node should hold and trust now.
-func (r *Registry) Assignment(ctx context.Context, cluster, node string) (*openapi.Assignment, error) {
-	duties, err := r.Store.Duties(ctx, cluster, node)
+// Assignment derives all that a node should hold and trust now. It fails unless it can confirm the credential.
+func (r *Registry) Assignment(ctx context.Context, by store.Remembered, cluster, node string) (*openapi.Assignment, error) {
+	duties, err := r.Store.Duties(ctx, by, cluster, node)
 	if err != nil {
 		return nil, err
 	}

@@ -24,8 +24,8 @@ const (
 	longestProblem = 500
 )
 
-// Report records what a node's running processes use and trust.
-func (r *Registry) Report(ctx context.Context, cluster, node string, report openapi.Report) error {
+// Report records what a node's running processes use and trust. It fails unless it can confirm the credential.
+func (r *Registry) Report(ctx context.Context, by store.Remembered, cluster, node string, report openapi.Report) error {
 	serials, err := normaliseReport(&report)
 	if err != nil {
 		return err
@@ -36,7 +36,7 @@ func (r *Registry) Report(ctx context.Context, cluster, node string, report open
 		if c, err = find(ctx, cluster); err != nil {
 			return err
 		}
-		if saved, err := r.Store.SaveReport(ctx, c, node, report, serials); saved || err != nil {
+		if saved, err := r.Store.SaveReport(ctx, by, c, node, report, serials); saved || err != nil {
 			return err
 		}
 	}

@@ -2,6 +2,7 @@ package store
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -174,4 +175,17 @@ func (r *Reader) Credential(ctx context.Context, serial pki.Serial) (*Credential
 		FROM certificates c, LATERAL (SELECT * FROM clusters WHERE id = c.cluster_id LIMIT 1) k,
 			LATERAL (SELECT * FROM generations WHERE id = c.generation_id LIMIT 1) g
 		WHERE c.serial = $1 AND NOT c.imported AND (SELECT true FROM nodes WHERE id = c.node_id)`, []byte(serial))
+}
+
+// A Remembered is a node's certificate that was a good credential at one revision of its cluster. A query that
+// takes one confirms it, which saves the round trip of reading the Credential. The zero value needs no confirming.
+type Remembered struct {
+	Serial          pki.Serial
+	ClusterRevision int64
+}
+
+// confirmed is the condition that the Remembered in two parameters, from the given one on, is good in a cluster.
+func confirmed(cluster string, parameter int) string {
+	return fmt.Sprintf(`($%[2]d::bytea IS NULL OR (SELECT revision FROM clusters WHERE id = %[1]s) = $%[3]d
+		AND NOT EXISTS (SELECT FROM revocations WHERE serial = $%[2]d))`, cluster, parameter, parameter+1)
 }

@@ -80,8 +80,9 @@ func (r *Reader) FindNodes(ctx context.Context, c *Cluster, f NodeFilter, page P
 }
 
 // SaveReport replaces a node's report, in which serials stands for Certificates, and notes where the node
-// still uses a certificate that is not its newest. It reports whether the node exists and is not cut off.
-func (s *Store) SaveReport(ctx context.Context, c *Cluster, node string, report openapi.Report, serials map[string]pki.Serial) (saved bool, err error) {
+// still uses a certificate that is not its newest. It reports whether the node exists and is not cut off, and the
+// credential is still good.
+func (s *Store) SaveReport(ctx context.Context, by Remembered, c *Cluster, node string, report openapi.Report, serials map[string]pki.Serial) (saved bool, err error) {
 	profiles, inUse := []string{}, [][]byte{}
 	for profile, serial := range serials {
 		profiles, inUse = append(profiles, profile), append(inUse, serial)
@@ -95,9 +96,10 @@ func (s *Store) SaveReport(ctx context.Context, c *Cluster, node string, report 
 	batch.Queue(`
 		INSERT INTO reports (node_id, cluster_id, reported_at, received_at, agent, trusts, profiles, serials, signing_key_id, health, problems)
 		SELECT id, $1, $3, now(), $4, $5, $6, $7, $8, coalesce($9::jsonb, '{}'), $10 FROM nodes WHERE cluster_id = $1 AND name = $2 AND NOT cut_off
+			AND `+confirmed("$1", 11)+`
 		ON CONFLICT (node_id) DO UPDATE SET reported_at = $3, received_at = now(), agent = $4, trusts = $5, profiles = $6, serials = $7,
 			signing_key_id = $8, health = excluded.health, problems = $10`,
-		c.ID, node, s.Now(), report.Agent, list(report.Trusts), profiles, inUse, report.SigningKeyID, report.Health, list(report.Problems),
+		c.ID, node, s.Now(), report.Agent, list(report.Trusts), profiles, inUse, report.SigningKeyID, report.Health, list(report.Problems), []byte(by.Serial), by.ClusterRevision,
 	).Exec(func(tag pgconn.CommandTag) error {
 		saved = tag.RowsAffected() == 1
 		return nil
@@ -111,9 +113,9 @@ func (s *Store) SaveReport(ctx context.Context, c *Cluster, node string, report 
 					AND (SELECT true FROM revocations v WHERE v.serial = u.serial) IS NULL THEN u.serial
 				WHEN $5 THEN o.lagging END AS lagging
 			FROM holders o LEFT JOIN unnest($3::text[], $4::bytea[]) u (profile, serial) ON u.profile = o.profile
-			WHERE o.cluster_id = $1 AND o.holder = $2 AND o.node_id IS NOT NULL
+			WHERE o.cluster_id = $1 AND o.holder = $2 AND o.node_id IS NOT NULL AND `+confirmed("$1", 6)+`
 		) n WHERE h.cluster_id = $1 AND h.holder = $2 AND h.profile = n.profile AND (h.reported, h.lagging) IS DISTINCT FROM (n.reported, n.lagging)`,
-		c.ID, node, profiles, inUse, report.Agent != "")
+		c.ID, node, profiles, inUse, report.Agent != "", []byte(by.Serial), by.ClusterRevision)
 	batch.Queue("COMMIT")
 	err = s.send(ctx, &batch)
 	return saved, err
@@ -129,8 +131,9 @@ type Duties struct {
 	HealthWanted bool
 }
 
-// Duties costs one query while nothing changes, since every agent polls it.
-func (s *Store) Duties(ctx context.Context, cluster, node string) (*Duties, error) {
+// Duties costs one query while nothing changes, since every agent polls it. To a credential that cannot be
+// confirmed, the cluster does not exist.
+func (s *Store) Duties(ctx context.Context, by Remembered, cluster, node string) (*Duties, error) {
 	d := &Duties{CRLVersions: map[int64]int64{}}
 	own, system := clusterHead{Name: cluster}, clusterHead{Name: policy.SystemCluster}
 	var nodeRevision int64
@@ -148,8 +151,8 @@ func (s *Store) Duties(ctx context.Context, cluster, node string) (*Duties, erro
 			EXISTS (SELECT FROM leases l WHERE l.cluster_id = c.id AND NOT l.granted AND l.node <> n.name AND l.asked_at > $5 AND `+isMember+`)
 		FROM clusters c LEFT JOIN nodes n ON n.cluster_id = c.id AND n.name = $2, clusters s,
 			LATERAL (SELECT array_agg(id) AS ids, array_agg(crl_version) AS versions FROM cas WHERE cluster_id = c.id) a
-		WHERE c.name = $1 AND c.deleted_at IS NULL AND s.name = $3 AND s.deleted_at IS NULL`,
-		cluster, node, system.Name, now, now.Add(-ClaimLapse))
+		WHERE c.name = $1 AND c.deleted_at IS NULL AND s.name = $3 AND s.deleted_at IS NULL AND `+confirmed("c.id", 6),
+		cluster, node, system.Name, now, now.Add(-ClaimLapse), []byte(by.Serial), by.ClusterRevision)
 	if err != nil {
 		return nil, err
 	}

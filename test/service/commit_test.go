@@ -39,6 +39,38 @@ func TestAChangeOnOneReplicaBindsTheOtherAtOnce(t *testing.T) {
 	refused(c.ask("kubelet", "w1"))(t, "not_found")
 }
 
+func TestARememberedCertificateEndsAtOnceForPollsAndReports(t *testing.T) {
+	c := onShared(t).kubernetes()
+	peer := c.viaPeer()
+	report := func(node *cluster, agent string) error {
+		return node.PostReport(ctx, c.name, "w1", openapi.Report{Agent: agent})
+	}
+	for name, call := range map[string]func(*cluster) error{
+		"poll":       func(node *cluster) error { _, err := node.GetAssignment(ctx, c.name, "w1"); return err },
+		"report":     func(node *cluster) error { return report(node, "late") },
+		"bad report": func(node *cluster) error { _, err := node.send("POST ~/nodes/w1/report", "{"); return err },
+	} {
+		for _, end := range []func(*leaf){
+			func(l *leaf) { peer.revoke(l, "") },
+			func(*leaf) {
+				for phase := peer.rotate("node", openapi.RotationSpec{Compromised: true, Acknowledge: true, Manual: true}).Phase; phase != openapi.PhaseDone; {
+					phase = peer.force("node").Phase
+				}
+			},
+		} {
+			identity := c.issue("node", "w1")
+			node := c.showing(identity)
+			succeed(t, report(node, "first"))
+			// Another change to the cluster only has the certificate read again.
+			peer.setProfile("kubelet", openapi.ProfileSpec{TTL: "30d"})
+			succeed(t, report(node, name))
+			end(identity)
+			refused(call(node))(t, "unauthenticated")
+			equal(t, "the report that stands", must(c.GetNode(ctx, c.name, "w1"))(t).Report.Agent, name)
+		}
+	}
+}
+
 // After a few requests in turn, the database admits the next one before its signature is checked.
 func TestALoneRequestWithABadSignatureLeavesNothing(t *testing.T) {
 	c := onOwn(t).generic()
