@@ -175,6 +175,19 @@ groups:
           runbook: >-
             Ask that replica for /readyz and read its log. Replicas keep no state, so it is safe to restart or replace it.
 
+      - alert: CaserverHTTPSCertificateDue
+        expr: |
+          min(
+            caserver_https_expiry_timestamp_seconds - time()
+              < clamp_max((caserver_https_expiry_timestamp_seconds - caserver_https_start_timestamp_seconds) / 4, 14 * 86400)
+          )
+        labels: {severity: critical}
+        annotations:
+          summary: "The service's HTTPS certificate expires in {{ $value | humanizeDuration }}."
+          runbook: >-
+            After that no agent can renew. Replace the files of --tls-cert-file and --tls-key-file on each replica; they
+            are read again without a restart. Without those flags the service renews its own, and its log says why it cannot.
+
       - alert: CaserverRequestsFailing
         expr: |
           sum(rate(caserver_http_request_duration_seconds_count{status=~"5..", route=~"/v1/.*"}[5m]))

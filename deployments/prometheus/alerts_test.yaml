@@ -181,3 +181,14 @@ tests:
     promql_expr_test:
       - {eval_time: 15m, expr: *others}
       - {eval_time: 30m, expr: *others, exp_samples: [{labels: '{alertname="CaserverKubeSignerNotReady"}', value: 1}]}
+
+  - name: a 90-day HTTPS certificate pages with 14 days left
+    interval: 1m
+    input_series:
+      - {series: 'caserver_https_start_timestamp_seconds{instance="a"}', values: -6566280x5}
+      - {series: 'caserver_https_start_timestamp_seconds{instance="b"}', values: -6566280x5}
+      - {series: 'caserver_https_expiry_timestamp_seconds{instance="a"}', values: 1209720x5}
+      - {series: 'caserver_https_expiry_timestamp_seconds{instance="b"}', values: 1209720x5}
+    promql_expr_test:
+      - {eval_time: 1m, expr: *others}
+      - {eval_time: 3m, expr: *others, exp_samples: [{labels: '{alertname="CaserverHTTPSCertificateDue"}', value: 1}]}

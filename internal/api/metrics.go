@@ -2,6 +2,7 @@ package api
 
 import (
 	"context"
+	"crypto/x509"
 	"net/http"
 	"strconv"
 	"time"
@@ -32,12 +33,14 @@ type Metrics struct {
 	commitDuration prometheus.Histogram
 }
 
-// NewMetrics makes the counters. QueueLength is read at each scrape.
-func NewMetrics(queueLength func() int) *Metrics {
+// NewMetrics makes the counters. The queue's length and the HTTPS certificate are read at each scrape.
+func NewMetrics(queueLength func() int, https func() *x509.Certificate) *Metrics {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	with, seconds := promauto.With(registry), prometheus.ExponentialBuckets(0.0005, 3, 10)
 	with.NewGaugeFunc(prometheus.GaugeOpts{Name: "caserver_commit_queue_length", Help: "Certificates that wait for the next commit."}, func() float64 { return float64(queueLength()) })
+	with.NewGaugeFunc(prometheus.GaugeOpts{Name: "caserver_https_start_timestamp_seconds", Help: "When this replica's HTTPS certificate became valid."}, func() float64 { return float64(https().NotBefore.Unix()) })
+	with.NewGaugeFunc(prometheus.GaugeOpts{Name: "caserver_https_expiry_timestamp_seconds", Help: "When this replica's HTTPS certificate expires."}, func() float64 { return float64(https().NotAfter.Unix()) })
 	return &Metrics{
 		registry:       registry,
 		requests:       with.NewHistogramVec(prometheus.HistogramOpts{Name: "caserver_http_request_duration_seconds", Help: "Time to answer a request.", Buckets: seconds}, []string{"route", "method", "status"}),

@@ -13,7 +13,11 @@ import (
 
 // This file is the state machine. It is pure, so that a property test can drive it.
 
-const namedBlockers = 100
+const (
+	namedBlockers = 100
+	// returnTime is how long agents need to report again after an outage of the service. They try once a minute.
+	returnTime = 3 * time.Minute
+)
 
 // states are the new states of generations, by number.
 type states = map[int]openapi.GenerationState
@@ -56,6 +60,7 @@ type inquiry struct {
 	// system says that the CA is the service's own.
 	system bool
 	now    time.Time
+	uptime time.Duration
 }
 
 // manual reports whether the present step waits for a request even when nothing blocks it. Nothing can prove that
@@ -94,8 +99,8 @@ func (q inquiry) progress() progress {
 		switch {
 		case reason == "":
 			p.done++
-		case r.Compromised && silent:
-			// A thief does not wait for a node that is switched off.
+		case r.Compromised && silent && (q.uptime > returnTime || w.ReportedAt.IsZero()):
+			// A thief does not wait for a node that is switched off. Just after an outage, though, every node seems to be.
 		case aside(w, silent) != "":
 			stuck = append(stuck, openapi.Blocker{Name: w.Name, Reason: reason + aside(w, silent)})
 		default:

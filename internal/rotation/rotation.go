@@ -24,7 +24,7 @@ type Service struct {
 
 func (s *Service) inquire(ctx context.Context, r *store.Reader, c *store.Cluster, ca *store.CA) (inquiry, error) {
 	evidence, err := r.Evidence(ctx, c, ca)
-	return inquiry{ca: ca, evidence: evidence, system: c.Name == policy.SystemCluster, now: s.Store.Now()}, err
+	return inquiry{ca: ca, evidence: evidence, system: c.Name == policy.SystemCluster, now: s.Store.Now(), uptime: s.Store.Uptime()}, err
 }
 
 func (s *Service) find(ctx context.Context, cluster, name string) (*store.Cluster, *store.CA, error) {

@@ -4,6 +4,7 @@ package server
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -90,7 +91,7 @@ func Start(ctx context.Context, config Config) (_ *Server, err error) {
 			}
 		}
 	}()
-	metrics := api.NewMetrics(func() int { return s.store.QueueLength() })
+	metrics := api.NewMetrics(func() int { return s.store.QueueLength() }, func() *x509.Certificate { return s.identity.present.Load().Leaf })
 	if s.backend, err = config.Storage.open(ctx, store.Config{Now: config.Now, Log: config.Log, OnCommit: metrics.Committed}, true); err != nil {
 		return nil, err
 	}

@@ -51,6 +51,9 @@ func (s *Store) check(ctx context.Context) error {
 		s.reconnect()
 		s.sockets.cut()
 	}
+	if why != "" {
+		s.upSince.Store(s.Now().UnixNano())
+	}
 	if away := why != ""; s.away.Swap(away) != away {
 		s.reconnect()
 		if away {
@@ -67,6 +70,9 @@ func (s *Store) check(ctx context.Context) error {
 	}
 	return nil
 }
+
+// Uptime is how long this replica has been able to take reports without a break.
+func (s *Store) Uptime() time.Duration { return s.Now().Sub(time.Unix(0, s.upSince.Load())) }
 
 // watch keeps away current, so that a request is refused at once instead of waiting for a database that is silent.
 func (s *Store) watch(ctx context.Context) {

@@ -18,6 +18,8 @@ type Revoked struct {
 	KeyHash     []byte
 	// Already says that it was revoked before.
 	Already bool
+	// Newest says that it was its holder's newest, and Lags that the holder's node was using an older one.
+	Newest, Lags bool
 }
 
 // stillMatters selects what is unexpired, or would keep alerting.
@@ -94,29 +96,32 @@ func (tx *Tx) revoke(ctx context.Context, indexed, condition string, args pgx.Na
 			UPDATE cas SET crl_version = nextval('revisions')
 			WHERE id = ANY(ARRAY(SELECT (SELECT ca_id FROM generations WHERE id = generation_id) FROM added GROUP BY generation_id))
 		)
-		SELECT serial, ca, profile, holder, key_hash, already FROM chosen`, args)
+		SELECT c.serial, c.ca, c.profile, c.holder, c.key_hash, already, h.serial IS NOT DISTINCT FROM c.serial, h.lagging IS NOT NULL
+		FROM chosen c LEFT JOIN LATERAL (SELECT * FROM holders WHERE (cluster_id, holder, profile) = (c.cluster_id, c.holder, c.profile) LIMIT 1) h ON true`, args)
 	if err != nil {
 		return nil, err
 	}
-	holders, serials := map[string]bool{}, [][]byte{}
+	// A revoked certificate stops alerting. If it was never installed, the one that the node still uses takes its
+	// place, unless that is revoked too.
+	const held = " WHERE (cluster_id, holder, profile) = ($1, $2, $3) AND "
+	change := func(statement string, r Revoked) {
+		tx.closing.Queue(statement, tx.clusterID, r.Holder, r.Profile, r.Serial)
+	}
 	for _, r := range revoked {
-		if !r.Already {
-			holders[r.Holder], serials = true, append(serials, r.Serial)
+		if r.Lags && !r.Newest {
+			change("UPDATE holders h SET "+use("NULL")+held+"lagging = $4", r)
 		}
 	}
-	// A revoked certificate stops alerting. If it was never installed, the one that the node still uses takes its place.
-	const ofHolder = " WHERE cluster_id = $1 AND holder = $2 AND "
-	for holder := range holders {
-		for _, statement := range []string{
-			"UPDATE holders h SET " + use("NULL") + ofHolder + "lagging = ANY($3)",
-			`WITH c AS (
+	for _, r := range revoked {
+		if r.Newest && r.Lags {
+			change(`WITH c AS (
 				UPDATE holders h SET lagging = NULL, lagging_until = NULL, (serial, ca, kind, generation_id, not_after) = (
 					SELECT serial, ca, kind, generation_id, not_after FROM certificates WHERE serial = h.lagging)
-				` + ofHolder + `serial = ANY($3) AND lagging IS NOT NULL RETURNING *
-			) ` + unshelve("c"),
-			"DELETE FROM holders" + ofHolder + "serial = ANY($3)",
-		} {
-			tx.closing.Queue(statement, tx.clusterID, holder, serials)
+				`+held+`serial = $4 AND lagging IS NOT NULL RETURNING *
+			) `+unshelve("c"), r)
+		}
+		if r.Newest {
+			change("DELETE FROM holders"+held+"serial = $4", r)
 		}
 	}
 	return revoked, nil

@@ -51,8 +51,10 @@ type Store struct {
 	checking     singleflight.Group
 	away         atomic.Bool
 	unreadyUntil atomic.Int64
-	stop         context.CancelFunc
-	background   sync.WaitGroup
+	// upSince is when the store opened, or last found its database away, in Unix nanoseconds.
+	upSince    atomic.Int64
+	stop       context.CancelFunc
+	background sync.WaitGroup
 }
 
 // Open connects, and brings the schema up to date.
@@ -64,6 +66,7 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 	s := &Store{config: config, pooled: poolConfig.ConnConfig.DefaultQueryExecMode != pgx.QueryExecModeCacheStatement}
 	s.traffic.queue = make(chan *Candidate, QueueBound)
 	s.hints = newHints(s)
+	s.upSince.Store(s.Now().UnixNano())
 	s.sockets.timeout, poolConfig.ConnConfig.DialFunc = poolConfig.ConnConfig.ConnectTimeout, s.sockets.dial
 	if s.pool, err = pgxpool.NewWithConfig(ctx, poolConfig.Copy()); err != nil {
 		return nil, errors.New("the database URL's pool settings are not valid; leave them out")

@@ -235,6 +235,20 @@ func TestACompromisedCAIsReplacedWithoutWaitingOrVouching(t *testing.T) {
 	refused(fleet[1].ask("broker", ""))(t, "unauthenticated", "retired")
 }
 
+func TestAnOutageOfTheServiceDoesNotPassForItsNodesSilence(t *testing.T) {
+	c := onOwn(t).generic()
+	fleet := c.brokers("alive", "off")
+	c.rotate("db", openapi.RotationSpec{Compromised: true, Acknowledge: true})
+	c.service.Stop()
+	c.service.Advance(time.Hour)
+	c.service.Restart()
+	c.blockedBy("db", "alive", "off")
+	fleet[0].catchUp()
+	c.blockedBy("db", "off")
+	c.service.Advance(5 * time.Minute)
+	c.advance("db")
+}
+
 func TestAnExpiredCARefusesUntilItIsRotated(t *testing.T) {
 	c := onOwn(t).generic()
 	modes := []openapi.RotationMode{openapi.RotationModeRenew, openapi.RotationModeReplace}

@@ -118,3 +118,10 @@ func (c *cluster) stream(line string, body io.Reader, headers ...string) (reply,
 	problem := &openapi.Problem{}
 	return r, cmp.Or(json.Unmarshal(text, problem), error(problem))
 }
+
+func TestAScrapeGivesTheEndOfTheHTTPSCertificate(t *testing.T) {
+	c := onShared(t)
+	reply := must(c.service.HTTP().Get(c.service.URL + "/healthz"))(t)
+	defer reply.Body.Close()
+	equal(t, "its expiry", c.scrape().value("https_expiry_timestamp_seconds"), int(reply.TLS.PeerCertificates[0].NotAfter.Unix()))
+}
