@@ -34,10 +34,10 @@ var parts = []part{
 }
 
 type options struct {
-	dir                 string
-	rounds              int
-	round, poll, memory time.Duration
-	match               string
+	dir                string
+	rounds             int
+	turn, poll, memory time.Duration
+	match              string
 }
 
 func main() {
@@ -50,7 +50,7 @@ func main() {
 	flag.StringVar(&o.match, "match", "", "in part signing, run only the rows that this regular expression matches")
 	flag.StringVar(&o.dir, "dir", "", "keep the million certificates in this folder, and use them again if they are there")
 	flag.IntVar(&o.rounds, "rounds", 5, "how often each measurement is made; the median counts")
-	flag.DurationVar(&o.round, "round", 1200*time.Millisecond, "about how long each contestant signs in one round")
+	flag.DurationVar(&o.turn, "turn", 500*time.Millisecond, "about how long a contestant signs at a time; it has three turns for each round")
 	flag.DurationVar(&o.poll, "poll", 30*time.Second, "how long the polling agents are watched")
 	flag.DurationVar(&o.memory, "memory", 5*time.Minute, "how long memory is watched under load")
 	flag.Parse()

@@ -17,7 +17,7 @@ var (
 	inventoryFilters = []string{
 		"", "cluster=prod", "cluster=system", "ca=etcd", "ca=serving", "profile=kubelet", "profile=user", "holder=prod-node-5",
 		"name=prod-node-5", "name=10.0.0.5", "name=kubernetes", "name=nothing.example.com", "cluster=prod&profile=apiserver", "cluster=prod&ca=etcd",
-		"cluster=system&profile=kubelet", "ca=node&profile=kubelet", "ca=services", "cluster=prod&ca=services", "ca=kubernetes", "name=localhost", "name=10.0.0.2", "name=10.0.0.90",
+		"cluster=system&profile=kubelet", "ca=node&profile=kubelet", "ca=services", "cluster=prod&ca=services", "ca=kubernetes", "name=localhost", "name=10.0.0.2", "name=10.0.0.90", "holder=cp1", "name=cp1", "cluster=system&holder=cp1",
 		"name=localhost&cluster=prod", "name=10.0.0.5&ca=kubernetes&profile=kubelet-serving",
 	}
 	inventoryStates = []string{"", "state=current", "state=superseded", "state=revoked", "state=expired", "expires_within=30d", "state=current&expires_within=60d", "state=revoked&expires_within=40d"}

@@ -13,7 +13,8 @@ SELECT DISTINCT ON (profile) profile, ca, serial, names, der FROM certificates W
 CREATE TEMPORARY TABLE signers AS
 SELECT a.cluster_id, a.name AS ca, g.id AS generation_id FROM cas a JOIN generations g ON g.ca_id = a.id;
 
--- The main cluster has its own number of nodes, and the others share the rest. Three in each are its control plane.
+-- The main cluster has its own number of nodes, and the others share the rest. Three in each are its control plane,
+-- and the first has the same name in all the others.
 WITH others AS (SELECT array_agg(id) AS ids FROM clusters WHERE name NOT IN ('system', 'prod')),
 placed AS (
     SELECT id, i FROM clusters, generate_series(0, current_setting('bench.main_nodes')::int - 1) i WHERE name = 'prod'
@@ -24,7 +25,7 @@ placed AS (
     INSERT INTO nodes (cluster_id, name, roles, dns_names, short_names, ips, renewal, cut_off, imported, created_at)
     SELECT id, node, CASE WHEN i < 3 THEN '{control-plane,etcd}' ELSE '{worker}' END::text[], ARRAY[node], '{}',
         ARRAY[format('10.0.%s.%s', i / 256, i % 256)], 'auto', false, false, now() - interval '400 days' + random() * interval '1 day'
-    FROM placed JOIN clusters c USING (id), format('%s-node-%s', c.name, i) node
+    FROM placed JOIN clusters c USING (id), coalesce(CASE WHEN i = 0 AND c.name <> 'prod' THEN 'cp1' END, format('%s-node-%s', c.name, i)) node
     RETURNING *
 ), named AS (
     INSERT INTO node_names SELECT cluster_id, unnest(dns_names || ips), id, false FROM added

@@ -17,6 +17,8 @@ const (
 	// signingNodes is how many nodes take turns in a database that is otherwise empty.
 	signingNodes = 1000
 	rsaCluster   = "rsa"
+	// turnsPerRound keeps each turn short, since a shared machine changes its speed within seconds.
+	turnsPerRound = 3
 )
 
 // The loads, which begin the contestants' names.
@@ -91,7 +93,7 @@ func (l *lab) enterField() (f field) {
 	return f
 }
 
-// compareSigning gives every contestant a turn in each round, so that a machine's changing mood treats all alike.
+// compareSigning gives every contestant one turn after another, so that a machine's changing mood treats all alike.
 func (l *lab) compareSigning() {
 	f := l.enterField()
 	counts := make([]int, len(f))
@@ -101,14 +103,14 @@ func (l *lab) compareSigning() {
 			c.run(l, seededNodes)
 			l.note("Each of 50,000 nodes' first request after a start", number(c.rates[1])+" a second")
 		}
-		counts[i] = max(c.clients, int(slices.Max(c.rates)*l.round.Seconds()))
+		counts[i] = max(c.clients, int(slices.Max(c.rates)*l.turn.Seconds()))
 		c.forget()
 	}
-	for round := range l.rounds {
-		log.Println("round", round+1)
+	for round := range l.rounds * turnsPerRound {
+		log.Println("turn", round+1)
 		for i, c := range f {
 			c.run(l, counts[i])
-			counts[i] = max(c.clients, int(c.rate()*l.round.Seconds()))
+			counts[i] = max(c.clients, int(c.rate()*l.turn.Seconds()))
 		}
 	}
 

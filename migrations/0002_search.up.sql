@@ -69,7 +69,7 @@ CREATE INDEX revocations_by_cluster ON revocations (cluster_id, kind, revoked_at
 CREATE INDEX revocations_by_kind_and_expiry ON revocations (kind, not_after, serial) INCLUDE (holder, cluster_id) WHERE kind IS NOT NULL;
 CREATE INDEX revocations_by_cluster_and_expiry ON revocations (cluster_id, kind, not_after, serial) WHERE kind IS NOT NULL;
 
-CREATE INDEX certificates_by_holder ON certificates (holder, profile);
+CREATE INDEX certificates_by_holder ON certificates (holder, cluster_id, profile);
 CREATE INDEX holders_by_expiry ON holders (not_after);
 
 -- An index answers alone only for rows that were vacuumed, and by default a fifth of a table may wait for that.

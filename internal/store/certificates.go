@@ -99,14 +99,14 @@ func (r *Reader) HasClaim(ctx context.Context, n *Node, prefix string) (bool, er
 // fingerprint takes precedence.
 func (r *Reader) Latest(ctx context.Context, c *Cluster, holder, profile string, fingerprint []byte) (*Certificate, error) {
 	return r.certificateWhere(ctx, `serial = (
-		SELECT serial FROM (SELECT * FROM certificates WHERE holder = $2 OFFSET 0) own WHERE cluster_id = $1 AND profile = $3
+		SELECT serial FROM certificates WHERE (holder, cluster_id, profile) = ($2, $1, $3)
 		ORDER BY sha256(der) = $4 DESC, issued_at DESC LIMIT 1)`, c.ID, holder, profile, list(fingerprint))
 }
 
 // HoldsValid reports whether a holder has any certificate of a profile that is neither revoked nor expired.
 func (r *Reader) HoldsValid(ctx context.Context, c *Cluster, holder, profile string) (bool, error) {
-	return first(ctx, r, pgx.RowTo[bool], `SELECT true FROM (SELECT * FROM certificates WHERE holder = $2 OFFSET 0) c
-		WHERE cluster_id = $1 AND profile = $3 AND not_after > $4 AND NOT `+isRevoked+` LIMIT 1`, c.ID, holder, profile, r.store.Now())
+	return first(ctx, r, pgx.RowTo[bool], `SELECT true FROM certificates c
+		WHERE (holder, cluster_id, profile) = ($2, $1, $3) AND not_after > $4 AND NOT `+isRevoked+` LIMIT 1`, c.ID, holder, profile, r.store.Now())
 }
 
 // A KeyOwner is who a key belongs to. A CA's key has no cluster or holder.

@@ -11,7 +11,7 @@ import (
 const cachedNodes = 1 << 16
 
 // Hints are clusters and nodes as this replica last read them. They may be out of date, so a decision made on
-// them counts only once Store.Commit has confirmed their revisions.
+// them counts only once a statement has confirmed what it rests on, as Store.Commit does with their revisions.
 type Hints struct {
 	store    *Store
 	clusters sync.Map

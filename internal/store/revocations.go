@@ -23,7 +23,8 @@ type Revoked struct {
 }
 
 // stillMatters selects what is unexpired, or would keep alerting.
-const stillMatters = "(c.not_after > @now OR " + isNewest + ")"
+const stillMatters = `(c.not_after > @now OR (
+	SELECT c.serial IN (o.serial, o.lagging) FROM holders o WHERE (o.cluster_id, o.holder, o.profile) = (c.cluster_id, c.holder, c.profile)))`
 
 // RevokeSerial revokes one certificate of the cluster.
 func (tx *Tx) RevokeSerial(ctx context.Context, serial pki.Serial, reason pki.Reason) ([]Revoked, error) {
@@ -85,7 +86,7 @@ func (tx *Tx) revoke(ctx context.Context, indexed, condition string, args pgx.Na
 	revoked, err := all(ctx, &tx.Reader, pgx.RowToStructByPos[Revoked], `
 		WITH chosen AS MATERIALIZED (
 			SELECT c.serial, c.cluster_id, c.kind, c.ca, c.profile, c.holder, c.key_hash, c.not_after, c.generation_id, c.node_id, `+isRevoked+` AS already
-			FROM (SELECT * FROM certificates WHERE `+indexed+` OFFSET 0) c WHERE c.cluster_id = @cluster AND `+condition+`
+			FROM (SELECT * FROM certificates WHERE (`+indexed+`) AND cluster_id = @cluster OFFSET 0) c WHERE `+condition+`
 		), added AS (
 			INSERT INTO revocations AS v SELECT @now, not_after, @cluster, generation_id, node_id, @reason::integer, ca, profile, serial, holder, kind FROM chosen
 			ON CONFLICT (serial) DO UPDATE SET reason = excluded.reason WHERE excluded.reason = 1 AND v.reason <> 1
@@ -120,7 +121,8 @@ func (tx *Tx) revoke(ctx context.Context, indexed, condition string, args pgx.Na
 				`+held+`serial = $4 AND lagging IS NOT NULL RETURNING *
 			) `+unshelve("c"), r)
 		}
-		if r.Newest {
+		// An earlier revocation of this transaction may be about to make a lagging one the newest.
+		if r.Newest || r.Lags {
 			change("DELETE FROM holders"+held+"serial = $4", r)
 		}
 	}

@@ -12,9 +12,12 @@ import (
 	"caserver/openapi"
 )
 
-// fewHolders is the most holders of a name whose certificates are all read. With more, a page fills sooner by
+// few is the most certificates of a holder or name that a search reads whole. With more, a page fills sooner by
 // following its order, and stepping over the certificates of others.
-const fewHolders = 250
+const few = 1750
+
+// anyKind lets a query use the indexes by kind. Postgres 17 and later would drop a plain IS NOT NULL as needless.
+const anyKind = "kind >= '-9223372036854775808'"
 
 // A CertificateFilter narrows the inventory. Zero fields match anything.
 type CertificateFilter struct {
@@ -86,41 +89,26 @@ func (r *Reader) Certificates(ctx context.Context, f CertificateFilter, page Pag
 	filter(named, "@name = ANY(names)", "name", f.Name)
 	filter(named, "(holder = @mention OR lower(@mention::text) = ANY(names))", "mention", f.Mention)
 
-	// A holder's certificates are few, so all are read, and so are those of the few others that have a name.
-	holder := cmp.Or(f.Holder, f.Name, f.Mention)
-	var with, common string
-	if holder != "" {
-		var others []holding
-		if others, common, err = r.othersNamed(ctx, f); err != nil {
-			return nil, "", err
-		}
-		q.args["holder"] = holder
-		q.args["holders"], q.args["profiles"] = Map(others, func(h holding) string { return h.Holder }), Map(others, func(h holding) string { return h.Profile })
-		with = `WITH held AS MATERIALIZED (
-			SELECT serial, cluster_id, kind, profile, holder, issued_at, not_after FROM (
-				(SELECT * FROM certificates WHERE holder = @holder OFFSET 0)
-				UNION ALL
-				SELECT c.* FROM (SELECT DISTINCT * FROM unnest(@holders::text[], @profiles::text[])) o (holder, profile),
-					LATERAL (SELECT * FROM certificates WHERE (holder, profile) = (o.holder, o.profile) AND o.holder <> @holder OFFSET 0) c
-			) c` + kind.clause() + named.and() + ") "
+	who := q.subject(f)
+	gathers, err := r.hasFew(ctx, q, who)
+	if err != nil {
+		return nil, "", err
 	}
-	var parts []string
-	for _, s := range shelves {
-		kinds := s.kinds(f.ClusterID) + kind.clause()
-		if holder == "" {
-			parts = append(parts, o.merge(kinds, s, q.clause()))
-			continue
-		}
-		parts = append(parts, fmt.Sprintf("SELECT t.%s, t.serial FROM held c, LATERAL (%s) t %s %s", o.column, s.row(), q.clause(), o.page()))
-		if common != "" {
-			// Each row is tried against a hash of the name's holders, and only then against its own names.
-			q.args["common"] = common
-			const mentions = " FROM search_names WHERE name = search_name(@common) "
-			parts = append(parts, o.merge(kinds+"AND (ca, profile) IN (SELECT DISTINCT ca, profile"+mentions+")", s, q.clause()+
-				"AND CASE WHEN t.holder IN (SELECT holder"+mentions+") THEN (SELECT true FROM certificates WHERE serial = t.serial"+named.and()+") END"))
-		}
+	var with string
+	if gathers {
+		with = "WITH held AS MATERIALIZED (SELECT DISTINCT serial, cluster_id, kind, profile, holder, issued_at, not_after FROM " + who.certificates + kind.clause() + named.and() + ") "
+	} else if who != nil {
+		// Each row is tried by its holder, which the index has, and only then by its own names.
+		q.where("CASE WHEN " + who.holds + " THEN (SELECT true FROM certificates WHERE serial = t.serial" + named.and() + ") END")
+		kind.where(who.profiles)
 	}
-	source := with + "SELECT c.*, place FROM (SELECT * FROM ((" + strings.Join(parts, ") UNION (") + ")) found" + o.page() + `) page (place, serial),
+	parts := Map(shelves, func(s shelf) string {
+		if gathers {
+			return fmt.Sprintf("SELECT t.%s, t.serial FROM held c, LATERAL (%s) t %s %s", o.column, s.row(), q.clause(), o.page())
+		}
+		return o.merge(s.kinds(f.ClusterID)+kind.clause(), s, q.clause())
+	})
+	source := with + "SELECT c.*, place FROM (SELECT * FROM ((" + strings.Join(parts, ") UNION ALL (") + ")) found" + o.page() + `) page (place, serial),
 		LATERAL (SELECT * FROM certificates WHERE serial = page.serial LIMIT 1) c`
 	found, err := all(ctx, r, scanCertificate, selectCertificates(source)+fmt.Sprintf("ORDER BY c.place %[1]s, c.serial %[1]s", o.direction), q.arguments()...)
 	found, cursor := cut(q, found, func(c *Certificate) position { return position{o.of(c), c.Serial} })
@@ -155,26 +143,41 @@ func (q *search) state(f CertificateFilter, now time.Time) (shelves []shelf, o o
 	return shelves, o
 }
 
-// A holding is a holder's certificates of one profile.
-type holding struct{ Holder, Profile string }
+// A subject is the holders that a filter can match, as parts of a query.
+type subject struct {
+	// certificates is a source of all their certificates.
+	certificates string
+	// holds is a condition on a row t, and profiles one on a kind.
+	holds, profiles string
+}
 
-// othersNamed returns the holdings that have had the filter's name, unless the filter gives the holder. If they
-// are too many to list, it returns that name instead.
-func (r *Reader) othersNamed(ctx context.Context, f CertificateFilter) (others []holding, common string, err error) {
+// subject returns nil for a filter that gives neither a holder nor a name. A name's holders are the one that is
+// called so, and those in search_names.
+func (q *search) subject(f CertificateFilter) *subject {
+	holder := cmp.Or(f.Holder, f.Name, f.Mention)
+	if holder == "" {
+		return nil
+	}
+	q.args["holder"], q.args["folded"] = holder, strings.ToLower(holder)
+	own := " FROM certificates t WHERE holder = @holder AND " + inCluster(f.ClusterID)
 	if f.Holder != "" {
-		return nil, "", nil
+		return &subject{"(SELECT *" + own + " OFFSET 0) c", "t.holder = @holder", "profile IN (SELECT DISTINCT profile" + own + ")"}
 	}
-	name := cmp.Or(f.Name, strings.ToLower(f.Mention))
-	q, _ := newSearch(Page{Limit: fewHolders})
-	filter(q, "name = search_name(@name)", "name", name)
-	filter(q, "cluster_id = @cluster", "cluster", f.ClusterID)
-	filter(q, "ca = @ca", "ca", f.CA)
-	filter(q, "profile = @profile", "profile", f.Profile)
-	others, err = all(ctx, r, pgx.RowToStructByPos[holding], "SELECT holder, profile FROM search_names"+q.clause()+"LIMIT @limit", q.arguments()...)
-	if len(others) > fewHolders {
-		return nil, name, err
+	others := " FROM search_names t WHERE name = search_name(@folded) AND " + inCluster(f.ClusterID)
+	return &subject{
+		certificates: "((SELECT *" + own + " OFFSET 0) UNION ALL SELECT c.* FROM (SELECT *" + others + `) o,
+			LATERAL (SELECT * FROM certificates WHERE (holder, cluster_id, profile) = (o.holder, o.cluster_id, o.profile) OFFSET 0) c) c`,
+		holds:    "t.holder = @holder OR t.holder IN (SELECT holder" + others + ")",
+		profiles: "profile IN (SELECT profile" + own + " UNION SELECT profile" + others + ")",
 	}
-	return others, "", err
+}
+
+// hasFew counts from the indexes alone.
+func (r *Reader) hasFew(ctx context.Context, q *search, who *subject) (bool, error) {
+	if who == nil {
+		return false, nil
+	}
+	return first(ctx, r, pgx.RowTo[bool], fmt.Sprintf("SELECT NOT EXISTS (SELECT FROM %s OFFSET %d)", who.certificates, few), q.arguments()...)
 }
 
 // inCluster keeps the rows t of one cluster, or with zero all.
@@ -188,7 +191,7 @@ func inCluster(id int64) string {
 // kinds selects as k each pair of CA and profile that the shelf has, in one cluster unless that is zero.
 // It skips through an index, at one probe for each.
 func (s shelf) kinds(clusterID int64) string {
-	from := s.table + " t WHERE kind IS NOT NULL AND " + inCluster(clusterID)
+	from := s.table + " t WHERE " + anyKind + " AND " + inCluster(clusterID)
 	return fmt.Sprintf(`
 		WITH RECURSIVE k AS (
 			(SELECT kind, ca, profile FROM %[1]s ORDER BY 1 LIMIT 1)

@@ -196,3 +196,17 @@ func TestEachGenerationHasAListOfItsOwn(t *testing.T) {
 	inOrder(t, "the combined list at the end", listed(c.crl("db")), fresh.serial)
 	refused(c.GetGenerationCRLPEM(ctx, c.name, "db", 1))(t, "not_found")
 }
+
+func TestNothingOfAHolderAlertsOnceItsCertificateInUseIsRevokedWithTheNewest(t *testing.T) {
+	c := onOwn(t).kubernetes()
+	renewed := map[string]*leaf{}
+	for _, node := range []string{"w1", "w2"} {
+		used := c.issueWith(newKey(t), "kubelet", openapi.SignRequest{Node: node, TTL: "1h"})
+		succeed(t, c.PostReport(ctx, c.name, node, openapi.Report{Agent: "test", Certificates: map[string]string{"kubelet": used.serial}}))
+		renewed[node] = c.issueWith(used.key, "kubelet", openapi.SignRequest{Node: node})
+	}
+	c.revoke(renewed["w1"], "keyCompromise")
+	c.service.Advance(day)
+	succeed(t, c.DeleteNode(ctx, c.name, "w2"))
+	inOrder(t, "in use", c.walk("/v1/expiry?within=365d&cluster="+c.name, "holder"))
+}

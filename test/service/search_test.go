@@ -75,7 +75,7 @@ func TestSearchesAgreeWithTheRecordsAfterARandomHistory(t *testing.T) {
 	succeed(t, gone.DeleteCluster(ctx, gone.name, openapi.DeleteClusterParams{Confirm: gone.name}))
 
 	ttl := func() string { return []string{"36h", "10d", "80d"}[random.IntN(3)] }
-	// So many have the common name that a search cannot read them all, and some share a commit with their successors.
+	// Some share a commit with their successors.
 	burst := func(count int, holder func(i int) string) {
 		requests := make([]openapi.SignRequest, count)
 		for i := range requests {
@@ -94,7 +94,11 @@ func TestSearchesAgreeWithTheRecordsAfterARandomHistory(t *testing.T) {
 			issued = append(issued, must(result, errs[i])(t).Serial)
 		}
 	}
-	burst(270, func(i int) string { return fmt.Sprint("h", i) })
+	// One holder, and so the common name, has more certificates than a search reads whole.
+	burst(150, func(i int) string { return fmt.Sprint("h", i) })
+	for range 12 {
+		burst(150, func(int) string { return "busy" })
+	}
 	burst(1, func(int) string { return "all" })
 	for step := range 60 {
 		switch random.IntN(4) {
@@ -106,8 +110,8 @@ func TestSearchesAgreeWithTheRecordsAfterARandomHistory(t *testing.T) {
 			// A node that has not installed a revoked certificate falls back on the one it uses.
 			used := k8s.issueWith(newKey(t), "kubelet", openapi.SignRequest{Node: "w1", TTL: ttl()})
 			succeed(t, k8s.PostReport(ctx, k8s.name, "w1", openapi.Report{Agent: "test", Certificates: map[string]string{"kubelet": used.serial}}))
-			unused := k8s.issue("kubelet", "w1")
-			k8s.revoke([]*leaf{used, unused}[random.IntN(2)], "")
+			unused := k8s.issueWith(used.key, "kubelet", openapi.SignRequest{Node: "w1"})
+			k8s.revoke([]*leaf{used, unused}[random.IntN(2)], []string{"", "keyCompromise"}[random.IntN(2)])
 			issued = append(issued, used.serial, unused.serial)
 		case 3:
 			ca := []string{"db", "cache"}[random.IntN(2)]
@@ -118,11 +122,12 @@ func TestSearchesAgreeWithTheRecordsAfterARandomHistory(t *testing.T) {
 			db.service.Advance(2 * day)
 		}
 	}
-	db.checkSearches(issued, 70, []openapi.ListCertificatesParams{
+	db.checkSearches(issued, 700, []openapi.ListCertificatesParams{
 		{}, {Cluster: db.name}, {Cluster: k8s.name}, {CA: "db"}, {Profile: "cache"}, {Cluster: db.name, CA: "db", Profile: "cache"},
 		{Holder: "h1.db.example.com"}, {Holder: "h1.db.example.com", Name: rare}, {Holder: "w1", Profile: "kubelet"},
+		{Holder: "busy.db.example.com", CA: "cache"}, {Name: "busy.db.example.com", Profile: "cache", Cluster: db.name},
 		{Name: common}, {Name: common, Cluster: db.name}, {Name: common, CA: "cache"}, {Name: rare}, {Name: long + "1"}, {Name: "system:node:w1"},
 	}...)
-	sameSet(t, "audited", append(db.walk("/v1/audit?limit=70&action=certificate.issue", "target"), db.walk("/v1/audit?action=certificate.import", "target")...),
+	sameSet(t, "audited", append(db.walk("/v1/audit?limit=700&action=certificate.issue", "target"), db.walk("/v1/audit?action=certificate.import", "target")...),
 		append(issued, db.walk("/v1/audit?limit=1&action=certificate.issue&cluster="+gone.name, "target")...)...)
 }
