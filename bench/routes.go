@@ -130,7 +130,7 @@ func (t *tour) walkApprovals() {
 // walkRevocations uses the CA whose list is the long one.
 func (t *tour) walkRevocations() {
 	ctx, host := t.lab.ctx, t.id+"."+customDomain
-	for range 5 {
+	for range 20 {
 		serial := t.issue(customProfile, "", host).Serial
 		t.time("get a certificate")(t.GetCertificate(ctx, serial))
 		t.time(revokeStep)(t.RevokeCertificate(ctx, serial, openapi.RevokeRequest{Reason: "superseded"}))

@@ -82,7 +82,7 @@ INSERT INTO superseded (not_after, cluster_id, ca, profile, kind, holder, serial
 SELECT not_after, cluster_id, ca, profile, kind, holder, serial FROM issued WHERE NOT newest AND NOT revoked;
 
 INSERT INTO search_names (cluster_id, name, ca, profile, holder)
-SELECT cluster_id, unnest(array_remove(names, holder)), ca, profile, holder FROM issued WHERE newest ORDER BY 2;
+SELECT DISTINCT cluster_id, unnest(names), ca, profile, holder FROM issued WHERE newest OR revoked ORDER BY 2;
 
 WITH ended AS (
     INSERT INTO revocations (revoked_at, not_after, cluster_id, generation_id, reason, ca, profile, kind, holder, serial)

@@ -21,7 +21,7 @@ SELECT not_after, cluster_id, ca, profile, holder, serial, kind_of(ca, profile) 
 WHERE cluster_id IN (SELECT id FROM clusters WHERE deleted_at IS NULL)
     AND NOT EXISTS (SELECT FROM holders h WHERE h.serial = c.serial) AND NOT EXISTS (SELECT FROM revocations v WHERE v.serial = c.serial);
 
--- Which holders a search by name must look at: each name that one has ever had, other than its own. A renewal adds nothing.
+-- Which holders a search by name must look at: each name that one has ever had. A renewal adds nothing.
 CREATE TABLE search_names (
     cluster_id bigint NOT NULL,
     name       text COLLATE "C" NOT NULL,
@@ -31,7 +31,7 @@ CREATE TABLE search_names (
 );
 -- A whole URI may not fit in an index entry.
 CREATE FUNCTION search_name(name text) RETURNS text LANGUAGE sql IMMUTABLE RETURN left(name, 256);
-INSERT INTO search_names SELECT DISTINCT cluster_id, search_name(unnest(array_remove(names, holder))), ca, profile, holder FROM certificates;
+INSERT INTO search_names SELECT DISTINCT cluster_id, search_name(unnest(names)), ca, profile, holder FROM certificates;
 ALTER TABLE search_names ADD PRIMARY KEY (name, ca, profile, holder, cluster_id);
 
 -- Stands for the CA and the names that were last entered in search_names.
@@ -58,18 +58,18 @@ ALTER TABLE revocations ALTER kind DROP EXPRESSION;
 -- Each order of the inventory has one index by kind, and one by cluster and kind. A search merges the few kinds
 -- that its filters allow, from the index alone. Every row has a kind: the condition keeps other queries off these
 -- indexes, which look as good as any to a plan that is made while a table is nearly empty.
-CREATE INDEX certificates_by_kind ON certificates (kind, issued_at, serial) INCLUDE (imported, holder, cluster_id) WHERE kind IS NOT NULL;
+CREATE INDEX certificates_by_kind ON certificates (kind, issued_at, serial, holder) INCLUDE (imported, cluster_id) WHERE kind IS NOT NULL;
 CREATE INDEX certificates_by_cluster ON certificates (cluster_id, kind, issued_at, serial) INCLUDE (imported) WHERE kind IS NOT NULL;
-CREATE INDEX holders_by_kind ON holders (kind, not_after, serial) INCLUDE (holder, cluster_id) WHERE kind IS NOT NULL;
+CREATE INDEX holders_by_kind ON holders (kind, not_after, serial, holder) INCLUDE (cluster_id) WHERE kind IS NOT NULL;
 CREATE INDEX holders_by_cluster ON holders (cluster_id, kind, not_after, serial) WHERE kind IS NOT NULL;
-CREATE INDEX superseded_by_kind ON superseded (kind, not_after, serial) INCLUDE (holder, cluster_id) WHERE kind IS NOT NULL;
+CREATE INDEX superseded_by_kind ON superseded (kind, not_after, serial, holder) INCLUDE (cluster_id) WHERE kind IS NOT NULL;
 CREATE INDEX superseded_by_cluster ON superseded (cluster_id, kind, not_after, serial) WHERE kind IS NOT NULL;
-CREATE INDEX revocations_by_kind ON revocations (kind, revoked_at, serial) INCLUDE (holder, cluster_id) WHERE kind IS NOT NULL;
+CREATE INDEX revocations_by_kind ON revocations (kind, revoked_at, serial, holder) INCLUDE (cluster_id) WHERE kind IS NOT NULL;
 CREATE INDEX revocations_by_cluster ON revocations (cluster_id, kind, revoked_at, serial) WHERE kind IS NOT NULL;
-CREATE INDEX revocations_by_kind_and_expiry ON revocations (kind, not_after, serial) INCLUDE (holder, cluster_id) WHERE kind IS NOT NULL;
+CREATE INDEX revocations_by_kind_and_expiry ON revocations (kind, not_after, serial, holder) INCLUDE (cluster_id) WHERE kind IS NOT NULL;
 CREATE INDEX revocations_by_cluster_and_expiry ON revocations (cluster_id, kind, not_after, serial) WHERE kind IS NOT NULL;
 
-CREATE INDEX certificates_by_holder ON certificates (holder, cluster_id, profile);
+CREATE INDEX certificates_by_holder ON certificates (holder, profile, cluster_id);
 CREATE INDEX holders_by_expiry ON holders (not_after);
 
 -- An index answers alone only for rows that were vacuumed, and by default a fifth of a table may wait for that.
@@ -134,7 +134,7 @@ BEGIN
         SELECT claim, cluster_id, nullif(node_id, 0), serial, not_after FROM checked WHERE verdict = 'ok' AND claim <> ''
     ), new_names AS (
         INSERT INTO search_names (cluster_id, name, ca, profile, holder)
-        SELECT cluster_id, search_name(unnest(array_remove(string_to_array(names, E'\n'), holder))), ca, profile, holder
+        SELECT cluster_id, search_name(unnest(string_to_array(names, E'\n'))), ca, profile, holder
         FROM admitted WHERE names_hash IS DISTINCT FROM old_names_hash ON CONFLICT DO NOTHING
     ), displaced AS (
         INSERT INTO superseded (kind, not_after, cluster_id, ca, profile, holder, serial)

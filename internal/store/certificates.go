@@ -145,7 +145,7 @@ func (tx *Tx) ImportCertificate(ctx context.Context, c *Certificate) (bool, erro
 			SELECT not_after, cluster_id, ca, profile, kind, holder, serial FROM c WHERE NOT `+isRevoked+` AND NOT EXISTS (TABLE new_holder)
 		), new_names AS (
 			INSERT INTO search_names (cluster_id, name, ca, profile, holder)
-			SELECT cluster_id, search_name(unnest(array_remove(names, holder))), ca, profile, holder FROM c ON CONFLICT DO NOTHING
+			SELECT cluster_id, search_name(unnest(names)), ca, profile, holder FROM c ON CONFLICT DO NOTHING
 		)
 		SELECT true FROM c`,
 		tx.Now, c.NotBefore, c.NotAfter, tx.clusterID, c.GenerationID, c.NodeID, []byte(c.Serial), c.CA, c.Profile,

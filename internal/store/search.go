@@ -1,7 +1,6 @@
 package store
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -11,10 +10,6 @@ import (
 
 	"caserver/openapi"
 )
-
-// few is the most certificates of a holder or name that a search reads whole. With more, a page fills sooner by
-// following its order, and stepping over the certificates of others.
-const few = 1750
 
 // anyKind lets a query use the indexes by kind. Postgres 17 and later would drop a plain IS NOT NULL as needless.
 const anyKind = "kind >= '-9223372036854775808'"
@@ -79,38 +74,50 @@ func (r *Reader) Certificates(ctx context.Context, f CertificateFilter, page Pag
 	}
 	shelves, o := q.state(f, r.store.Now())
 	o.resume(q)
-	if f.ClusterID == 0 {
-		q.where("t.cluster_id NOT IN (SELECT id FROM clusters WHERE deleted_at IS NOT NULL)")
-	}
 	q.where(inCluster(f.ClusterID))
 	kind, named := q.part(), q.part()
 	filter(kind, "ca = @ca", "ca", f.CA)
 	filter(kind, "profile = @profile", "profile", f.Profile)
 	filter(named, "@name = ANY(names)", "name", f.Name)
 	filter(named, "(holder = @mention OR lower(@mention::text) = ANY(names))", "mention", f.Mention)
+	const live = "t.cluster_id NOT IN (SELECT id FROM clusters WHERE deleted_at IS NOT NULL)"
 
+	// read takes a page from each shelf, and returns the first of them all.
+	read := func(with string, pageOf func(shelf) string) ([]*Certificate, error) {
+		source := fmt.Sprintf(`%s SELECT c.*, place FROM (SELECT * FROM ((%s)) found %s) page (place, serial),
+			LATERAL (SELECT * FROM certificates WHERE serial = page.serial %s LIMIT 1) c`, with, strings.Join(Map(shelves, pageOf), ") UNION ALL ("), o.page(), named.and())
+		return all(ctx, r, scanCertificate, selectCertificates(source)+fmt.Sprintf("ORDER BY c.place %[1]s, c.serial %[1]s", o.direction), q.arguments()...)
+	}
+	walk := func(condition string) ([]*Certificate, error) {
+		return read("", func(s shelf) string {
+			return o.merge(s.kinds(f.ClusterID)+kind.clause(), s, q.clause()+"AND "+condition)
+		})
+	}
+
+	var found []*Certificate
+	var gathers bool
 	who := q.subject(f)
-	gathers, err := r.hasFew(ctx, q, who)
-	if err != nil {
-		return nil, "", err
-	}
-	var with string
-	if gathers {
-		with = "WITH held AS MATERIALIZED (SELECT DISTINCT serial, cluster_id, kind, profile, holder, issued_at, not_after FROM " + who.certificates + kind.clause() + named.and() + ") "
-	} else if who != nil {
-		// Each row is tried by its holder, which the index has, and only then by its own names.
-		q.where("CASE WHEN " + who.holds + " THEN (SELECT true FROM certificates WHERE serial = t.serial" + named.and() + ") END")
-		kind.where(who.profiles)
-	}
-	parts := Map(shelves, func(s shelf) string {
-		if gathers {
-			return fmt.Sprintf("SELECT t.%s, t.serial FROM held c, LATERAL (%s) t %s %s", o.column, s.row(), q.clause(), o.page())
+	if who != nil {
+		if gathers, err = first(ctx, r, pgx.RowTo[bool], "SELECT "+who.few, q.arguments()...); err != nil {
+			return nil, "", err
 		}
-		return o.merge(s.kinds(f.ClusterID)+kind.clause(), s, q.clause())
-	})
-	source := with + "SELECT c.*, place FROM (SELECT * FROM ((" + strings.Join(parts, ") UNION ALL (") + ")) found" + o.page() + `) page (place, serial),
-		LATERAL (SELECT * FROM certificates WHERE serial = page.serial LIMIT 1) c`
-	found, err := all(ctx, r, scanCertificate, selectCertificates(source)+fmt.Sprintf("ORDER BY c.place %[1]s, c.serial %[1]s", o.direction), q.arguments()...)
+	}
+	switch {
+	case who == nil:
+		found, err = walk(live)
+	case gathers:
+		held := "WITH held AS MATERIALIZED (SELECT DISTINCT serial, cluster_id, kind, profile, holder, issued_at, not_after FROM " + who.certificates + kind.clause() + named.and() + ")"
+		found, err = read(held, func(s shelf) string {
+			return fmt.Sprintf("SELECT t.%s, t.serial FROM held c, LATERAL (%s) t %s AND %s %s", o.column, s.row(), q.clause(), live, o.page())
+		})
+	default:
+		// The indexes have each row's holder, and a name's holders nearly always still have it. Only if that
+		// leaves the page short must every row's own names be read.
+		kind.where(who.profiles)
+		if found, err = walk(who.holds + " AND " + live); err == nil && len(found) <= q.limit && f.Name+f.Mention != "" {
+			found, err = walk(fmt.Sprintf("CASE WHEN %s AND %s THEN (SELECT true FROM certificates WHERE serial = t.serial %s) END", who.holds, live, named.and()))
+		}
+	}
 	found, cursor := cut(q, found, func(c *Certificate) position { return position{o.of(c), c.Serial} })
 	return found, cursor, err
 }
@@ -141,43 +148,6 @@ func (q *search) state(f CertificateFilter, now time.Time) (shelves []shelf, o o
 		q.where("t.not_after > @now")
 	}
 	return shelves, o
-}
-
-// A subject is the holders that a filter can match, as parts of a query.
-type subject struct {
-	// certificates is a source of all their certificates.
-	certificates string
-	// holds is a condition on a row t, and profiles one on a kind.
-	holds, profiles string
-}
-
-// subject returns nil for a filter that gives neither a holder nor a name. A name's holders are the one that is
-// called so, and those in search_names.
-func (q *search) subject(f CertificateFilter) *subject {
-	holder := cmp.Or(f.Holder, f.Name, f.Mention)
-	if holder == "" {
-		return nil
-	}
-	q.args["holder"], q.args["folded"] = holder, strings.ToLower(holder)
-	own := " FROM certificates t WHERE holder = @holder AND " + inCluster(f.ClusterID)
-	if f.Holder != "" {
-		return &subject{"(SELECT *" + own + " OFFSET 0) c", "t.holder = @holder", "profile IN (SELECT DISTINCT profile" + own + ")"}
-	}
-	others := " FROM search_names t WHERE name = search_name(@folded) AND " + inCluster(f.ClusterID)
-	return &subject{
-		certificates: "((SELECT *" + own + " OFFSET 0) UNION ALL SELECT c.* FROM (SELECT *" + others + `) o,
-			LATERAL (SELECT * FROM certificates WHERE (holder, cluster_id, profile) = (o.holder, o.cluster_id, o.profile) OFFSET 0) c) c`,
-		holds:    "t.holder = @holder OR t.holder IN (SELECT holder" + others + ")",
-		profiles: "profile IN (SELECT profile" + own + " UNION SELECT profile" + others + ")",
-	}
-}
-
-// hasFew counts from the indexes alone.
-func (r *Reader) hasFew(ctx context.Context, q *search, who *subject) (bool, error) {
-	if who == nil {
-		return false, nil
-	}
-	return first(ctx, r, pgx.RowTo[bool], fmt.Sprintf("SELECT NOT EXISTS (SELECT FROM %s OFFSET %d)", who.certificates, few), q.arguments()...)
 }
 
 // inCluster keeps the rows t of one cluster, or with zero all.

@@ -99,6 +99,10 @@ func TestSearchesAgreeWithTheRecordsAfterARandomHistory(t *testing.T) {
 	for range 12 {
 		burst(150, func(int) string { return "busy" })
 	}
+	// Its newest certificates lack that name.
+	for range 3 {
+		issued = append(issued, db.host("busy", "").serial)
+	}
 	burst(1, func(int) string { return "all" })
 	for step := range 60 {
 		switch random.IntN(4) {
