@@ -81,6 +81,7 @@ func (l *lab) enterField() (f field) {
 	enter(single, "cfssl", 1, cfssl)
 	enter(handshake, "caserver, token", 16, builtIn)
 	enter(handshake, "caserver, client certificate", 16, func() signingAPI { return empty().byCertificate(signingNodes) })
+	enter(handshake, "a bare handler", 16, bare)
 	enter(handshake, "Vault", 16, vault)
 	enter(handshake, "cfssl", 16, cfssl)
 	enter(withRSA, "caserver", 64, func() signingAPI {
