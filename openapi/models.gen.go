@@ -479,6 +479,15 @@ type CACertificate struct {
 	Certificate string `json:"certificate"`
 }
 
+// CAExpiry defines model for CAExpiry.
+type CAExpiry struct {
+	CA      string `json:"ca"`
+	Cluster string `json:"cluster"`
+
+	// NotAfter When it or a CA above it expires.
+	NotAfter time.Time `json:"not_after"`
+}
+
 // CAList defines model for CAList.
 type CAList struct {
 	Items []CA `json:"items"`
@@ -631,7 +640,9 @@ type Expiry struct {
 
 // ExpiryList defines model for ExpiryList.
 type ExpiryList struct {
-	Items []Expiry `json:"items"`
+	// CAs On the first page, the CAs whose active generation is due, or ends within the time given.
+	CAs   []CAExpiry `json:"cas,omitempty,omitzero"`
+	Items []Expiry   `json:"items"`
 
 	// NextCursor Absent on the last page.
 	NextCursor string `json:"next_cursor,omitempty,omitzero"`

@@ -1102,6 +1102,17 @@ components:
       properties:
         items: {type: array, items: {$ref: "#/components/schemas/Expiry"}}
         next_cursor: {type: string, description: Absent on the last page.}
+        cas:
+          type: array
+          description: On the first page, the CAs whose active generation is due, or ends within the time given.
+          items: {$ref: "#/components/schemas/CAExpiry"}
+    CAExpiry:
+      type: object
+      required: [cluster, ca, not_after]
+      properties:
+        cluster: {type: string}
+        ca: {type: string}
+        not_after: {type: string, format: date-time, description: When it or a CA above it expires.}
 
     AuditList:
       type: object

@@ -7,10 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"caserver/client"
-	"caserver/internal/pki"
-	"caserver/internal/policy"
-	"caserver/internal/problem"
 	"caserver/openapi"
 )
 
@@ -59,54 +55,20 @@ func (c *expiryCmd) find(ctx context.Context, a *app) ([]dueItem, error) {
 	if err != nil {
 		return nil, err
 	}
+	var due []dueItem
 	leaves, err := page[openapi.Expiry](func(limit int, cursor string) ([]openapi.Expiry, string, error) {
 		list, err := orEmpty(api.ListExpiry(ctx, openapi.ListExpiryParams{Cluster: c.Cluster, Within: c.Within, Limit: limit, Cursor: cursor}))
+		for _, ca := range list.CAs {
+			due = append(due, dueItem{Cluster: ca.Cluster, CA: ca.CA, NotAfter: ca.NotAfter})
+		}
 		return list.Items, list.NextCursor, err
 	}).all()
 	if err != nil {
 		return nil, err
 	}
-	due, err := c.findCAs(ctx, api)
 	for _, e := range leaves {
 		due = append(due, dueItem{e.Cluster, "", e.Profile, e.Holder, e.Serial, e.NotAfter, e.NotInstalled})
 	}
 	slices.SortStableFunc(due, func(a, b dueItem) int { return a.NotAfter.Compare(b.NotAfter) })
-	return due, err
-}
-
-// findCAs is needed because leaves give no warning of their CA's end: capped ever shorter, each is renewed in time.
-func (c *expiryCmd) findCAs(ctx context.Context, api *client.Client) (due []dueItem, err error) {
-	var clusters []openapi.Cluster
-	if c.Cluster == "" {
-		clusters, err = clusterPages(ctx, api).all()
-	} else {
-		var cluster *openapi.Cluster
-		cluster, err = orEmpty(api.GetCluster(ctx, c.Cluster))
-		clusters = []openapi.Cluster{*cluster}
-	}
-	if err != nil {
-		return nil, err
-	}
-	// The service has accepted the text, and none gives zero.
-	within, _ := openapi.ParseDuration(c.Within)
-	for _, cluster := range clusters {
-		for _, ca := range cluster.CAs {
-			// A chain comes from the service's memory, while a list of CAs weighs the report of every node.
-			text, err := api.GetChain(ctx, cluster.Name, ca)
-			if isMissing(err) || client.Code(err) == string(problem.CAUnusable) {
-				// Service-account keys, and a CA that waits for its root, have no certificate.
-				continue
-			} else if err != nil {
-				return nil, err
-			}
-			chain, err := pki.ParseCertificates(text)
-			if err != nil {
-				return nil, err
-			}
-			if end := policy.ChainEnd(chain); time.Until(end) < cmp.Or(within, pki.Notice("", chain[0].NotBefore, end)) {
-				due = append(due, dueItem{Cluster: cluster.Name, CA: ca, NotAfter: end})
-			}
-		}
-	}
 	return due, nil
 }

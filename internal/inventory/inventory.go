@@ -88,7 +88,7 @@ func (i *Inventory) describe(c *store.Certificate) openapi.Certificate {
 	return described
 }
 
-// Expiry lists the certificates in use that are due, soonest first.
+// Expiry lists the certificates in use that are due, soonest first, and the CAs that are.
 func (i *Inventory) Expiry(ctx context.Context, caller *access.Caller, params openapi.ListExpiryParams) (*openapi.ExpiryList, error) {
 	within, err := policy.ParseDuration("within", params.Within)
 	if err != nil {
@@ -99,7 +99,30 @@ func (i *Inventory) Expiry(ctx context.Context, caller *access.Caller, params op
 		return nil, err
 	}
 	items, cursor, err := i.Store.Expiring(ctx, clusterID, within, store.Page{Limit: params.Limit, Cursor: params.Cursor})
-	return &openapi.ExpiryList{Items: items, NextCursor: cursor}, err
+	list := &openapi.ExpiryList{Items: items, NextCursor: cursor}
+	if err == nil && params.Cursor == "" {
+		list.CAs, err = i.expiringCAs(ctx, clusterID, within)
+	}
+	return list, err
+}
+
+// expiringCAs is needed because leaves give no warning of their CA's end: capped ever shorter, each is renewed in time.
+func (i *Inventory) expiringCAs(ctx context.Context, clusterID int64, within time.Duration) (due []openapi.CAExpiry, err error) {
+	clusters, err := i.Store.AllClusters(ctx)
+	now := i.Store.Now()
+	for _, c := range clusters {
+		for _, ca := range c.CAs {
+			// Service-account keys, and a CA that waits for its root, have no certificate.
+			g, _ := ca.Active()
+			if clusterID != 0 && c.ID != clusterID || g == nil || len(g.Chain) == 0 {
+				continue
+			}
+			if end := policy.ChainEnd(g.Chain); end.Sub(now) < cmp.Or(within, pki.Notice("", g.Chain[0].NotBefore, end)) {
+				due = append(due, openapi.CAExpiry{Cluster: c.Name, CA: ca.Name, NotAfter: end})
+			}
+		}
+	}
+	return due, err
 }
 
 // Ending lists the certificates in use that end between two times, soonest first. Either may be left out.

@@ -70,12 +70,10 @@ func (s *Service) Sign(ctx context.Context, caller *access.Caller, r Request) (*
 	}
 	current := view{cluster: c, nodes: s.Store, reader: &s.Store.Reader}
 	d, err := s.decide(ctx, current, caller, r, csr)
-	if mayRegister(caller) && problem.IsRefusal(err) {
-		// A retry, or another copy of kube-signer, may have had this very request signed between two reads, which
-		// makes the node look taken. A refusal fails the request for good, and a second look finds the claim.
-		d, err = s.decide(ctx, current, caller, r, csr)
-	}
 	switch {
+	case mayRegister(caller) && problem.IsRefusal(err) && !r.DryRun:
+		// A retry, or another copy of kube-signer, may have had this very request signed between two reads, which
+		// makes the node look taken. A refusal fails the request for good, so only one made under the lock counts.
 	case err != nil:
 		return nil, err
 	case r.DryRun:
