@@ -2,9 +2,12 @@ package main
 
 import (
 	"crypto"
+	"crypto/tls"
 	"errors"
+	"fmt"
 	"log"
 	"math/rand/v2"
+	"net/http"
 	"runtime"
 	"time"
 
@@ -50,21 +53,50 @@ func (n *node) makeKeys() {
 	}
 }
 
-func (n *node) obtain(through *client.Client, profile string) *openapi.SignResult {
-	result := must(through.Sign(n.lab.ctx, mainCluster, profile, openapi.SignRequest{CSR: n.csrs[profile]}))
+func (n *node) obtain(profile string) {
+	n.install(profile, must(n.client.Sign(n.lab.ctx, mainCluster, profile, openapi.SignRequest{CSR: n.csrs[profile]})))
+}
+
+func (n *node) install(profile string, result *openapi.SignResult) {
 	if result.Status != openapi.SignStatusIssued {
 		fail("%s's request for %s is %s", n.name, profile, result.Status)
 	}
 	n.report.Certificates[profile] = result.Serial
-	return result
 }
 
-func (n *node) enrol(s *service, token string) {
-	first := s.as(client.Config{Token: token})
-	defer first.Close()
-	for _, profile := range workerProfiles {
-		if result := n.obtain(first, profile); profile == policy.NodeProfile {
-			n.client = s.as(client.Config{Certificate: new(identity(result, n.key))})
+// enrol sends the agent's requests from the signing generator, since real nodes bring their own processors.
+func (l *lab) enrol(s *service, nodes []*node, tokens []string) {
+	messages := make([][][]byte, len(nodes))
+	for i, n := range nodes {
+		headers := "Authorization: Bearer " + tokens[i] + "\r\nAccept: application/json\r\nContent-Type: application/json\r\n"
+		for _, profile := range workerProfiles {
+			messages[i] = append(messages[i], post("/v1/clusters/"+mainCluster+"/sign/"+profile, headers, encode(openapi.SignRequest{CSR: n.csrs[profile]})))
+		}
+	}
+	var spent cost
+	account := meter(s.process, s.db, &spent)
+	took := l.each(len(nodes), 64, func(i int) {
+		var conn connection
+		conn.dial(s.address, &tls.Config{RootCAs: s.trust})
+		defer conn.close()
+		for j, request := range messages[i] {
+			// Each reply takes its request's place.
+			var response *http.Response
+			if response, messages[i][j] = conn.exchange(request); response.StatusCode != http.StatusOK {
+				fail("enrolling %s: %s: %s", nodes[i].name, response.Status, messages[i][j])
+			}
+		}
+	})
+	account()
+	l.judgeTime("5,000 nodes enrol: three certificates and a new connection each", took, 10*time.Second)
+	l.note("Its processor time", fmt.Sprintf("%s in the service, %s in Postgres, %s in the generator", span(spent.server), span(spent.postgres), span(spent.generator)))
+
+	for i, n := range nodes {
+		for j, profile := range workerProfiles {
+			result := new(decode[openapi.SignResult](messages[i][j]))
+			if n.install(profile, result); profile == policy.NodeProfile {
+				n.client = s.as(client.Config{Certificate: new(identity(result, n.key))})
+			}
 		}
 	}
 }
@@ -86,7 +118,7 @@ func (n *node) poll() {
 	}
 	for _, profile := range assignment.Profiles {
 		if had := n.issuers[profile.Name]; had != "" && had != active[profile.CA] {
-			n.obtain(n.client, profile.Name)
+			n.obtain(profile.Name)
 		}
 		n.issuers[profile.Name] = active[profile.CA]
 	}
@@ -112,7 +144,8 @@ func (l *lab) simulateFleet() {
 	l.note("Make their 5,000 tokens", span(l.each(fleetSize, 16, func(i int) {
 		tokens[i] = s.newToken(openapi.TokenSpec{Role: openapi.RoleEnroll, Cluster: mainCluster, Node: nodes[i].name})
 	})))
-	l.judgeTime("5,000 nodes enrol: three certificates and a new connection each", l.each(fleetSize, 64, func(i int) { nodes[i].enrol(s, tokens[i]) }), 10*time.Second)
+	log.Println("enrolling")
+	l.enrol(s, nodes, tokens)
 
 	// The service sets the pace by the number of agents, which it counts every few seconds.
 	l.sweep(nodes)
