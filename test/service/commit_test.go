@@ -86,6 +86,22 @@ func TestALoneRequestWithABadSignatureLeavesNothing(t *testing.T) {
 	sameSet(t, "stored", c.inventory(openapi.ListCertificatesParams{}), issued...)
 }
 
+func TestALoneRequestFailsCleanlyWhereverItsConnectionIsLost(t *testing.T) {
+	c := onOwn(t).generic()
+	database := must(pgx.Connect(ctx, c.service.Storage.DatabaseURL))(t)
+	defer database.Close(ctx)
+	must(database.Exec(ctx, "CREATE FUNCTION die() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_terminate_backend(pg_backend_pid()), pg_sleep(1); RETURN NULL; END'"))(t)
+	issued := serials(c.host("a", ""), c.host("a", ""), c.host("a", ""))
+	for _, point := range []struct{ table, timing string }{{"keys", "IMMEDIATE"}, {"certificates", "IMMEDIATE"}, {"certificates", "DEFERRED"}} {
+		must(database.Exec(ctx, fmt.Sprintf("CREATE CONSTRAINT TRIGGER die AFTER INSERT ON %s DEFERRABLE INITIALLY %s FOR EACH ROW EXECUTE FUNCTION die()", point.table, point.timing)))(t)
+		refused(c.ask("db", "", "DNS=a.db.example.com"))(t, "unavailable")
+		must(database.Exec(ctx, "DROP TRIGGER die ON "+point.table))(t)
+		inOrder(t, "current", c.inventory(openapi.ListCertificatesParams{State: openapi.CertificateStateCurrent}), issued[len(issued)-1])
+		issued = append(issued, c.host("a", "").serial)
+	}
+	sameSet(t, "stored", c.inventory(openapi.ListCertificatesParams{}), issued...)
+}
+
 func TestOneRefusalNeverFailsItsBatch(t *testing.T) {
 	c := onShared(t).generic()
 	taken := c.host("first", "")
