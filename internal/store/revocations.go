@@ -105,9 +105,8 @@ func (tx *Tx) revoke(ctx context.Context, indexed, condition string, args pgx.Na
 	// A revoked certificate stops alerting. If it was never installed, the one that the node still uses takes its
 	// place, unless that is revoked too.
 	const held = " WHERE (cluster_id, holder, profile) = ($1, $2, $3) AND "
-	change := func(statement string, r Revoked) {
-		tx.closing.Queue(statement, tx.clusterID, r.Holder, r.Profile, r.Serial)
-	}
+	var batch pgx.Batch
+	change := func(statement string, r Revoked) { batch.Queue(statement, tx.clusterID, r.Holder, r.Profile, r.Serial) }
 	for _, r := range revoked {
 		if r.Lags && !r.Newest {
 			change("UPDATE holders h SET "+use("NULL")+held+"lagging = $4", r)
@@ -121,10 +120,12 @@ func (tx *Tx) revoke(ctx context.Context, indexed, condition string, args pgx.Na
 				`+held+`serial = $4 AND lagging IS NOT NULL RETURNING *
 			) `+unshelve("c"), r)
 		}
-		// An earlier revocation of this transaction may be about to make a lagging one the newest.
-		if r.Newest || r.Lags {
+		if r.Newest {
 			change("DELETE FROM holders"+held+"serial = $4", r)
 		}
 	}
-	return revoked, nil
+	if batch.Len() == 0 {
+		return revoked, nil
+	}
+	return revoked, tx.send(ctx, &batch)
 }
