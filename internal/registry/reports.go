@@ -30,15 +30,17 @@ func (r *Registry) Report(ctx context.Context, by store.Remembered, cluster, nod
 	if err != nil {
 		return err
 	}
-	// A deleted cluster has no nodes, so the cached one will do unless nothing is saved.
-	var c *store.Cluster
-	for _, find := range []func(context.Context, string) (*store.Cluster, error){r.Store.Hints().Cluster, r.Store.Cluster} {
-		if c, err = find(ctx, cluster); err != nil {
-			return err
-		}
-		if saved, err := r.Store.SaveReport(ctx, by, c, node, report, serials); saved || err != nil {
-			return err
-		}
+	find := r.Store.Cluster
+	if by.Serial != nil {
+		// Confirming the credential confirms its cluster too.
+		find = r.Store.Hints().Cluster
+	}
+	c, err := find(ctx, cluster)
+	if err != nil {
+		return err
+	}
+	if saved, err := r.Store.SaveReport(ctx, by, c, node, report, serials); saved || err != nil {
+		return err
 	}
 	n, err := r.Store.Node(ctx, c, node)
 	return cmp.Or(err, store.CheckAdmitted(c, node, n), store.NoNode(c, node))
