@@ -111,14 +111,18 @@ func (i *Inventory) expiringCAs(ctx context.Context, clusterID int64, within tim
 	clusters, err := i.Store.AllClusters(ctx)
 	now := i.Store.Now()
 	for _, c := range clusters {
+		if clusterID != 0 && c.ID != clusterID {
+			continue
+		}
 		for _, ca := range c.CAs {
-			// Service-account keys, and a CA that waits for its root, have no certificate.
-			g, _ := ca.Active()
-			if clusterID != 0 && c.ID != clusterID || g == nil || len(g.Chain) == 0 {
-				continue
-			}
-			if end := policy.ChainEnd(g.Chain); end.Sub(now) < cmp.Or(within, pki.Notice("", g.Chain[0].NotBefore, end)) {
-				due = append(due, openapi.CAExpiry{Cluster: c.Name, CA: ca.Name, NotAfter: end})
+			for _, end := range authorityEnds(ca, now) {
+				soon := end.Level != Good
+				if within != 0 {
+					soon = end.NotAfter.Sub(now) < within
+				}
+				if soon && end.State == openapi.GenerationStateActive {
+					due = append(due, openapi.CAExpiry{Cluster: c.Name, CA: ca.Name, NotAfter: end.NotAfter})
+				}
 			}
 		}
 	}

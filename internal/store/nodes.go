@@ -153,12 +153,14 @@ func (tx *Tx) dropShortNames(batch *pgx.Batch, owners []nameOwner) {
 // ReserveNames makes sure that only control-plane nodes have the given names of the API server, or one that a
 // wildcard among them covers.
 func (tx *Tx) ReserveNames(ctx context.Context, c *Cluster, names []string) error {
-	wildcards := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return !strings.HasPrefix(name, "*.") })
-	covered, err := all(ctx, &tx.Reader, pgx.RowTo[string], `
-		SELECT name FROM node_names WHERE cardinality($2::text[]) > 0 AND cluster_id = $1 AND regexp_replace(name, '^[^.]*', '*') = ANY($2)
-		ORDER BY name`, c.ID, list(wildcards))
-	if err != nil {
-		return err
+	var covered []string
+	if slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, "*.") }) {
+		var err error
+		covered, err = all(ctx, &tx.Reader, pgx.RowTo[string], `
+			SELECT name FROM node_names WHERE cluster_id = $1 AND regexp_replace(name, '^[^.]*', '*') = ANY($2) ORDER BY name`, c.ID, names)
+		if err != nil {
+			return err
+		}
 	}
 	owners, err := tx.owners(ctx, c, slices.Concat(names, covered))
 	if err != nil {
