@@ -87,19 +87,20 @@ func readBlocks(data []byte) ([]block, error) {
 var spacing = strings.NewReplacer(" ", "", "\t", "", "\u00a0", "", `\n`, "", `\r`, "")
 
 func decodeBase64(text string) ([]byte, error) {
-	if strings.ContainsAny(text, " \t\u00a0\\") {
-		text = spacing.Replace(text)
+	if data, err := base64.StdEncoding.DecodeString(text); err == nil {
+		return data, nil
 	}
-	return base64.StdEncoding.DecodeString(text)
+	return base64.StdEncoding.DecodeString(spacing.Replace(text))
 }
 
 // EncodeCertificates writes DER certificates as PEM, in order.
 func EncodeCertificates(ders ...[]byte) []byte {
-	var out []byte
+	var out bytes.Buffer
 	for _, der := range ders {
-		out = append(out, Encode("CERTIFICATE", der)...)
+		out.Grow(len(der)*3/2 + 64)
+		pem.Encode(&out, &pem.Block{Type: "CERTIFICATE", Bytes: der})
 	}
-	return out
+	return out.Bytes()
 }
 
 // Encode writes one PEM block.
