@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"crypto/rand"
+	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
 	"io"
@@ -66,7 +67,9 @@ func serveBare(s bareSettings) {
 			}
 		}
 	}()
-	check(http.ListenAndServeTLS(s.Address, s.CertFile, s.KeyFile, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	// As in caserver and Vault, a client that has a certificate proves its key in the handshake.
+	server := &http.Server{Addr: s.Address, TLSConfig: &tls.Config{ClientAuth: tls.RequestClientCert}}
+	server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		block, _ := pem.Decode(must(io.ReadAll(r.Body)))
 		csr, serial, now := must(x509.ParseCertificateRequest(block.Bytes)), pki.NewSerial(), time.Now()
 		check(csr.CheckSignature())
@@ -75,5 +78,6 @@ func serveBare(s bareSettings) {
 		queue <- signed
 		<-signed.stored
 		w.Write(pki.EncodeCertificates(signed.der))
-	})))
+	})
+	check(server.ListenAndServeTLS(s.CertFile, s.KeyFile))
 }

@@ -35,6 +35,18 @@ type signingAPI struct {
 	stored string
 }
 
+// presenting shows a client certificate in every handshake as well, which the server asks nothing further of.
+func (api signingAPI) presenting() signingAPI {
+	key, plain := must(pki.GenerateKey(openapi.KeyTypeP256)), api.order
+	leaf := newAuthority("nodes", openapi.KeyTypeP256).sign(&x509.Certificate{Subject: pkix.Name{CommonName: "node"}}, key.Public())
+	api.order = func(i int) order {
+		o := plain(i)
+		o.tls = &tls.Config{RootCAs: o.tls.RootCAs, Certificates: []tls.Certificate{{Certificate: [][]byte{leaf.Raw}, PrivateKey: key, Leaf: leaf}}}
+		return o
+	}
+	return api
+}
+
 // An order is a request as it goes on the wire, so that sending it costs the generator next to nothing.
 type order struct {
 	wire []byte

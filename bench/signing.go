@@ -82,6 +82,7 @@ func (l *lab) enterField() (f field) {
 	enter(handshake, "caserver, token", 16, builtIn)
 	enter(handshake, "caserver, client certificate", 16, func() signingAPI { return empty().byCertificate(signingNodes) })
 	enter(handshake, "a bare handler", 16, bare)
+	enter(handshake, "a bare handler, shown a client certificate", 16, func() signingAPI { return bare().presenting() })
 	enter(handshake, "Vault", 16, vault)
 	enter(handshake, "cfssl", 16, cfssl)
 	enter(withRSA, "caserver", 64, func() signingAPI {
@@ -129,26 +130,33 @@ func (l *lab) compareSigning() {
 }
 
 func (l *lab) judgeSigning(f field) {
-	compare := func(name, rival string, factor float64, rivals ...string) {
-		if ours, theirs := f.best(name), f.best(rivals...); ours != nil && theirs != nil {
-			ratio := ours.rate() / theirs.rate()
-			l.judge(name, fmt.Sprintf("%gx %s", factor, rival), ratio >= factor, "%.2fx", ratio)
+	// The limit is the bare handler under the same load, where it has a part in the comparison.
+	compare := func(name, limit, rival string, factor float64, rivals ...string) {
+		ours, theirs := f.best(name), f.best(rivals...)
+		if ours == nil || theirs == nil {
+			return
 		}
+		ratio, most := ours.rate()/theirs.rate(), ""
+		if bare := f.best(limit); bare != nil {
+			most = fmt.Sprintf("; a bare handler %.2fx", bare.rate()/theirs.rate())
+		}
+		l.judge(name, fmt.Sprintf("%gx %s", factor, rival), ratio >= factor, "%.2fx%s", ratio, most)
 	}
+	const bare = ": a bare handler"
 	builtIn := many + ": caserver, built-in profile"
 	for _, name := range []string{builtIn, many + ": caserver, custom profile"} {
-		compare(name, "cfssl at its best", 3, many+": cfssl", few+": cfssl, 4", few+": cfssl, 2", single+": cfssl")
-		compare(name, "Vault", 4, many+": Vault")
+		compare(name, many+bare, "cfssl at its best", 3, many+": cfssl", few+": cfssl, 4", few+": cfssl, 2", single+": cfssl")
+		compare(name, many+bare, "Vault", 4, many+": Vault")
 		if c := f.best(name); c != nil {
 			l.judge(name, "5,000 a second, p99 under 25 ms", c.rate() >= 5000 && c.p99() < 25*time.Millisecond, "%s, %s", number(c.rate()), span(c.p99()))
 		}
 	}
-	compare(builtIn, "a bare handler", 0.6, many+": a bare handler")
-	compare(single+": caserver", "cfssl", 1, single+": cfssl")
-	compare(single+": caserver", "Vault", 2, single+": Vault")
-	compare(handshake+": caserver, token", "Vault", 2, handshake+": Vault")
-	compare(handshake+": caserver, client certificate", "Vault", 2, handshake+": Vault")
-	compare(withRSA+": caserver", "Vault", 2, withRSA+": Vault")
-	compare(many+": caserver, a million stored", "the empty rate", 0.8, builtIn)
-	compare(many+": caserver, 2 ms from Postgres", "the local rate", 0.7, builtIn)
+	compare(builtIn, "", "a bare handler", 0.6, many+bare)
+	compare(single+": caserver", single+bare, "cfssl", 1, single+": cfssl")
+	compare(single+": caserver", single+bare, "Vault", 2, single+": Vault")
+	compare(handshake+": caserver, token", handshake+bare, "Vault", 2, handshake+": Vault")
+	compare(handshake+": caserver, client certificate", handshake+bare+", shown a client certificate", "Vault", 2, handshake+": Vault")
+	compare(withRSA+": caserver", "", "Vault", 2, withRSA+": Vault")
+	compare(many+": caserver, a million stored", "", "the empty rate", 0.8, builtIn)
+	compare(many+": caserver, 2 ms from Postgres", "", "the local rate", 0.7, builtIn)
 }
