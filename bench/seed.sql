@@ -75,7 +75,7 @@ INSERT INTO keys (hash, cluster, holder) SELECT sha256(serial), c.name, holder F
 
 INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, reported, holder, ca, profile, kind, serial, names_hash)
 SELECT cluster_id, generation_id, not_before, not_after, due_at(profile, not_before, not_after), node_id, true, holder, ca, profile, kind, serial,
-    hashtextextended(ca || ' ' || array_to_string(names, E'\n'), 0)
+    names_hash(ca, names)
 FROM issued WHERE newest;
 
 INSERT INTO superseded (not_after, cluster_id, ca, profile, kind, holder, serial)

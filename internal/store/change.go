@@ -27,6 +27,7 @@ type Tx struct {
 	// Now is when the change got its turn.
 	Now time.Time
 
+	conn      *pgx.Conn
 	by        Actor
 	clusterID int64
 	closing   pgx.Batch
@@ -85,7 +86,7 @@ func (s *Store) transact(ctx context.Context, by Actor, opening *pgx.Batch, chan
 	}
 	// The pool closes a connection that comes back inside a transaction, so no path leaves one open.
 	defer conn.Release()
-	tx := &Tx{Reader: Reader{store: s, db: conn}, by: by}
+	tx := &Tx{Reader: Reader{store: s, db: conn}, conn: conn.Conn(), by: by}
 	if err = tx.send(ctx, opening); err == nil {
 		tx.Now = s.Now()
 		err = change(tx)

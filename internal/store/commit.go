@@ -83,10 +83,10 @@ func (s *Store) QueueLength() int { return len(s.traffic.queue) }
 func (s *Store) commitAlone(ctx context.Context, c *Candidate) error {
 	sign := sync.OnceValue(c.sign)
 	var unsigned error
-	err := s.commitThrough(ctx, 1, func(ctx context.Context, conn *pgx.Conn) error {
+	refused, err := s.commitThrough(ctx, 1, func(ctx context.Context, conn *pgx.Conn) ([]string, error) {
 		return commitInHalves(ctx, conn, c, func() error { unsigned = sign(); return unsigned })
 	})
-	return cmp.Or(unsigned, err, c.verdict)
+	return cmp.Or(unsigned, err, refused.of(0))
 }
 
 func (s *Store) write(ctx context.Context) {
@@ -129,30 +129,32 @@ func separateRivals(waiting []*Candidate) (batch, later []*Candidate) {
 	return batch, later
 }
 
-func (s *Store) commitShared(ctx context.Context, rows []*Candidate) {
-	err := s.commitThrough(ctx, len(rows), func(ctx context.Context, conn *pgx.Conn) error {
-		var batch pgx.Batch
-		batch.Queue(begin)
-		queueGate(&batch, rows)
-		batch.Queue("COMMIT")
-		return conn.SendBatch(ctx, &batch).Close()
+// commitShared answers every candidate of a batch. What is wrong with one never fails another.
+func (s *Store) commitShared(ctx context.Context, batch []*Candidate) {
+	refused, err := s.commitThrough(ctx, len(batch), func(ctx context.Context, conn *pgx.Conn) ([]string, error) {
+		return commitWhole(ctx, conn, batch)
 	})
-	if err != nil && problem.CodeOf(err) != problem.Unavailable && len(rows) > 1 {
-		// The database rejects some row, which must not fail the others.
-		s.commitShared(ctx, rows[:len(rows)/2])
-		s.commitShared(ctx, rows[len(rows)/2:])
+	if err != nil && problem.CodeOf(err) != problem.Unavailable && len(batch) > 1 {
+		// The database rejects some row, and does not say which.
+		s.commitShared(ctx, batch[:len(batch)/2])
+		s.commitShared(ctx, batch[len(batch)/2:])
 		return
 	}
-	for _, c := range rows {
-		if err != nil {
-			c.verdict = err
+	var blameless []*Candidate
+	for i, c := range batch {
+		if verdict := cmp.Or(err, refused.of(i)); verdict == nil && len(refused) > 0 {
+			blameless = append(blameless, c)
+		} else {
+			c.done <- verdict
 		}
-		c.done <- c.verdict
+	}
+	if len(blameless) > 0 {
+		s.commitShared(ctx, blameless)
 	}
 }
 
 // commitThrough runs a transaction that takes a number of certificates through the gate.
-func (s *Store) commitThrough(ctx context.Context, certificates int, transaction func(context.Context, *pgx.Conn) error) error {
+func (s *Store) commitThrough(ctx context.Context, certificates int, transaction func(context.Context, *pgx.Conn) ([]string, error)) (refused refusals, err error) {
 	try := func() error {
 		if s.away.Load() {
 			return errUnavailable
@@ -164,10 +166,13 @@ func (s *Store) commitThrough(ctx context.Context, certificates int, transaction
 			return err
 		}
 		defer conn.Release()
-		return transaction(ctx, conn.Conn())
+		if err = learnCandidates(ctx, conn.Conn()); err == nil {
+			refused, err = transaction(ctx, conn.Conn())
+		}
+		return err
 	}
 	began := time.Now()
-	err := try()
+	err = try()
 	// Another cluster's commit can take a key at the same moment. The next try sees it, and refuses only that row.
 	for tries := 0; (sqlState(err) == "23505" || sqlState(err) == "40P01") && tries < 3; tries++ {
 		err = try()
@@ -175,8 +180,8 @@ func (s *Store) commitThrough(ctx context.Context, certificates int, transaction
 	if errors.Is(err, context.DeadlineExceeded) {
 		s.cannotStore("a commit did not end in time; check the synchronous standby, the disk, and what holds locks")
 	}
-	if err == nil && s.config.OnCommit != nil {
+	if err == nil && len(refused) == 0 && s.config.OnCommit != nil {
 		s.config.OnCommit(certificates, time.Since(began))
 	}
-	return s.fault(err)
+	return refused, s.fault(err)
 }

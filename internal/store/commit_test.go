@@ -2,7 +2,6 @@ package store
 
 import (
 	"errors"
-	"log/slog"
 	"testing"
 	"time"
 
@@ -16,11 +15,7 @@ func TestMain(m *testing.M) { pgtest.Main(m) }
 
 // Postgres ends a frozen replica's transaction only if it counts as idle, which it does not in the middle of a pipeline.
 func TestALoneCandidateHoldsItsLockOnlyInAnIdleTransaction(t *testing.T) {
-	s, err := Open(t.Context(), Config{URL: pgtest.URL(t), Now: time.Now, Log: slog.New(slog.DiscardHandler)})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer s.Close()
+	s := openEmpty(t)
 	commit := func(sign func() ([]byte, error)) error {
 		return s.Commit(t.Context(), &Candidate{Certificate: &Certificate{Serial: pki.NewSerial(), ClusterID: 1}, Conditions: Conditions{ClusterRevision: 1}, Sign: sign})
 	}
@@ -45,7 +40,7 @@ func TestALoneCandidateHoldsItsLockOnlyInAnIdleTransaction(t *testing.T) {
 	}
 	s.traffic.committing.Unlock()
 
-	err = commit(func() ([]byte, error) {
+	err := commit(func() ([]byte, error) {
 		for deadline := time.Now().Add(5 * time.Second); lockHolder() != "idle in transaction"; time.Sleep(5 * time.Millisecond) {
 			if time.Now().After(deadline) {
 				t.Fatalf("while the certificate is signed, the lock's holder is %q", lockHolder())
