@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"log"
+	"math/rand/v2"
 	"regexp"
 	"slices"
 	"strings"
@@ -96,6 +97,7 @@ func (l *lab) enterField() (f field) {
 }
 
 // compareSigning gives every contestant one turn after another, so that a machine's changing mood treats all alike.
+// The order changes, since a turn also pays for what the one before it left to be flushed or collected.
 func (l *lab) compareSigning() {
 	f := l.enterField()
 	counts := make([]int, len(f))
@@ -110,7 +112,8 @@ func (l *lab) compareSigning() {
 	}
 	for round := range l.rounds * turnsPerRound {
 		log.Println("turn", round+1)
-		for i, c := range f {
+		for _, i := range rand.Perm(len(f)) {
+			c := f[i]
 			c.run(l, counts[i])
 			counts[i] = max(c.clients, int(c.rate()*l.turn.Seconds()))
 		}
