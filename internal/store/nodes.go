@@ -70,12 +70,8 @@ func CheckAdmitted(c *Cluster, name string, n *Node) error {
 // Node returns nil if the cluster has no node of that name.
 func (r *Reader) Node(ctx context.Context, c *Cluster, name string) (*Node, error) {
 	n, err := first(ctx, r, scanNode, selectNodes+"FROM nodes n WHERE cluster_id = $1 AND name = $2", c.ID, name)
-	switch key := (nodeKey{c.ID, name}); {
-	case err != nil || r.uncommitted:
-	case n == nil:
-		r.store.hints.nodes.Remove(key)
-	default:
-		r.store.hints.nodes.Add(key, n)
+	if err == nil && !r.uncommitted {
+		r.store.hints.noteNode(c, name, n)
 	}
 	return n, err
 }
