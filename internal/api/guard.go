@@ -235,6 +235,7 @@ func checkQuery(r *http.Request, known []string) error {
 	if err != nil {
 		return problem.New(problem.BadRequest, "the query cannot be read; join parameters with & and percent-encode their values")
 	}
+	given := len(query)
 	for _, name := range slices.Sorted(maps.Keys(query)) {
 		switch values := query[name]; {
 		case !slices.Contains(known, name):
@@ -248,7 +249,9 @@ func checkQuery(r *http.Request, known []string) error {
 			query.Del(name)
 		}
 	}
-	r.URL.RawQuery = query.Encode()
+	if len(query) < given || query.Has("dry_run") {
+		r.URL.RawQuery = query.Encode()
+	}
 	return nil
 }
 

@@ -89,7 +89,7 @@ caserver is ready. In another terminal, get a first certificate:
 // The runtime's own variables take precedence.
 func tuneCollector() {
 	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(300)
+		debug.SetGCPercent(400)
 	}
 	if os.Getenv("GOMEMLIMIT") == "" {
 		debug.SetMemoryLimit(180 << 20)

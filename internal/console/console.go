@@ -9,6 +9,7 @@ import (
 	"net/url"
 	"runtime/debug"
 	"strings"
+	"sync"
 	"time"
 
 	"caserver/internal/access"
@@ -46,12 +47,13 @@ type Console struct {
 	Failures  edge.Failures
 	Now       func() time.Time
 
-	templates map[string]*template.Template
+	// templates are parsed for the first visitor. Until then the collector is spared their many small objects.
+	templates func() map[string]*template.Template
 }
 
 // Before serves / and all under /ui, and leaves every other request to next.
 func (c *Console) Before(next http.Handler) http.Handler {
-	c.templates = parseTemplates(c.Now)
+	c.templates = sync.OnceValue(func() map[string]*template.Template { return parseTemplates(c.Now) })
 	mux := http.NewServeMux()
 	for pattern, p := range map[string]page{
 		"/ui":                                 c.overview,

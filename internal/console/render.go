@@ -88,7 +88,7 @@ func parseTemplates(now func() time.Time) map[string]*template.Template {
 func (c *Console) render(v *visit, shown *view) error {
 	shown.Caller, shown.Cluster, shown.address = v.caller, v.cluster, v.URL
 	var body bytes.Buffer
-	if err := c.templates[shown.template].ExecuteTemplate(&body, "layout", shown); err != nil {
+	if err := c.templates()[shown.template].ExecuteTemplate(&body, "layout", shown); err != nil {
 		return err
 	}
 	v.reply.Header().Set("Content-Type", "text/html; charset=utf-8")

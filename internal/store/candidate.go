@@ -46,13 +46,32 @@ func learnCandidates(ctx context.Context, conn *pgx.Conn) error {
 		if err != nil {
 			return err
 		}
+		if array, ok := loaded.Codec.(*pgtype.ArrayCodec); ok {
+			loaded.Codec = batchCodec{array}
+		}
 		conn.TypeMap().RegisterType(loaded)
 	}
 	return nil
 }
 
+// batchCodec makes room for a batch at once. Grown step by step, the buffer is a tenth of all that signing allocates.
+type batchCodec struct{ *pgtype.ArrayCodec }
+
+func (c batchCodec) PlanEncode(m *pgtype.Map, oid uint32, format int16, value any) pgtype.EncodePlan {
+	return batchPlan{c.ArrayCodec.PlanEncode(m, oid, format, value)}
+}
+
+type batchPlan struct{ pgtype.EncodePlan }
+
+func (p batchPlan) Encode(value any, buf []byte) ([]byte, error) {
+	const usualCandidate = 1200
+	return p.EncodePlan.Encode(value, slices.Grow(buf, usualCandidate*len(value.(encodedBatch))))
+}
+
+type encodedBatch = pgtype.FlatArray[pgtype.CompositeFields]
+
 // encodeBatch returns the values of the SQL type candidate, in the order of its fields.
-func encodeBatch(batch []*Candidate) pgtype.FlatArray[pgtype.CompositeFields] {
+func encodeBatch(batch []*Candidate) encodedBatch {
 	type holding struct {
 		cluster         int64
 		holder, profile string
