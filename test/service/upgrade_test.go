@@ -10,12 +10,19 @@ import (
 	"caserver/openapi"
 )
 
-// The files are a backup by the program of schema 1, and what that program listed for cluster prod.
-func TestABackupOfSchema1OpensWhole(t *testing.T) {
+// The folder of schema 1 has a backup by that program, and what it listed for cluster prod. The backup of schema 2
+// is of the same database, once that program had restored it.
+func TestABackupOfAnEarlierSchemaOpensWhole(t *testing.T) {
 	t.Parallel()
+	for _, schema := range []string{"schema1", "schema2"} {
+		t.Run(schema, func(t *testing.T) { checkUpgrade(t, "testdata/"+schema+"/backup") })
+	}
+}
+
+func checkUpgrade(t *testing.T, backup string) {
 	var before openapi.CertificateList
 	succeed(t, json.Unmarshal(must(os.ReadFile("testdata/schema1/certificates.json"))(t), &before))
-	service := servertest.Restore(t, "testdata/schema1/backup", "testdata/schema1/master.key", before.Items[0].IssuedAt.Add(time.Minute))
+	service := servertest.Restore(t, backup, "testdata/schema1/master.key", before.Items[0].IssuedAt.Add(time.Minute))
 	c := (&cluster{t: t, service: service, name: "prod"}).admin()
 	equal(t, "the records", must(c.ListCertificates(ctx, openapi.ListCertificatesParams{Cluster: c.name}))(t).Items, before.Items)
 
