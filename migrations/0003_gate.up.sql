@@ -1,7 +1,7 @@
 -- The functions admit_certificates and store_certificates stay, so that replicas can be replaced one at a time.
 
 -- A certificate on its way through the gate. The program sends its fields by position.
-CREATE TYPE candidate AS (
+CREATE TYPE gate_candidate AS (
     cluster_id       bigint,
     generation_id    bigint,
     node_id          bigint,
@@ -41,7 +41,7 @@ RETURN hashtextextended(ca || ' ' || array_to_string(names, E'\n'), 0);
 -- No two candidates may have one claim, or one key for different holders.
 -- Starting a statement costs more than running it for one row, so none runs that has nothing to do.
 -- The plans are fixed to index scans, since one made while the tables are small would outlive their growth.
-CREATE FUNCTION admit_candidates(batch candidate[], cluster_ids bigint[], token_ids text[]) RETURNS text[] LANGUAGE plpgsql
+CREATE FUNCTION admit_candidates(batch gate_candidate[], cluster_ids bigint[], token_ids text[]) RETURNS text[] LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
     ignored text := begin_change(cluster_ids);
@@ -111,7 +111,7 @@ BEGIN
 END $$;
 
 -- Stores a batch unless admit_candidates, in this transaction, has returned refusals. It hands those on.
-CREATE FUNCTION store_candidates(batch candidate[], refusals text[]) RETURNS text[] LANGUAGE plpgsql
+CREATE FUNCTION store_candidates(batch gate_candidate[], refusals text[]) RETURNS text[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     IF refusals = '{}' THEN

@@ -235,7 +235,7 @@ func checkQuery(r *http.Request, known []string) error {
 	if err != nil {
 		return problem.New(problem.BadRequest, "the query cannot be read; join parameters with & and percent-encode their values")
 	}
-	given := len(query)
+	changed := false
 	for _, name := range slices.Sorted(maps.Keys(query)) {
 		switch values := query[name]; {
 		case !slices.Contains(known, name):
@@ -245,11 +245,13 @@ func checkQuery(r *http.Request, known []string) error {
 		// A bare switch must not read as left out, which would issue for real.
 		case name == "dry_run" && slices.Contains(strings.Split(r.URL.RawQuery, "&"), name):
 			query.Set(name, "true")
+			changed = true
 		case values[0] == "":
 			query.Del(name)
+			changed = true
 		}
 	}
-	if len(query) < given || query.Has("dry_run") {
+	if changed {
 		r.URL.RawQuery = query.Encode()
 	}
 	return nil

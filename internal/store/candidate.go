@@ -36,9 +36,9 @@ func (c *Candidate) sign() (err error) {
 	return err
 }
 
-// learnCandidates lets a connection send the SQL type candidate, whose number differs from database to database.
+// learnCandidates lets a connection send the SQL type gate_candidate, whose number differs from database to database.
 func learnCandidates(ctx context.Context, conn *pgx.Conn) error {
-	for _, name := range [...]string{"candidate", "candidate[]"} {
+	for _, name := range [...]string{"gate_candidate", "gate_candidate[]"} {
 		if _, known := conn.TypeMap().TypeForName(name); known {
 			continue
 		}
@@ -58,7 +58,10 @@ func learnCandidates(ctx context.Context, conn *pgx.Conn) error {
 type batchCodec struct{ *pgtype.ArrayCodec }
 
 func (c batchCodec) PlanEncode(m *pgtype.Map, oid uint32, format int16, value any) pgtype.EncodePlan {
-	return batchPlan{c.ArrayCodec.PlanEncode(m, oid, format, value)}
+	if plan := c.ArrayCodec.PlanEncode(m, oid, format, value); plan != nil {
+		return batchPlan{plan}
+	}
+	return nil
 }
 
 type batchPlan struct{ pgtype.EncodePlan }
@@ -70,7 +73,7 @@ func (p batchPlan) Encode(value any, buf []byte) ([]byte, error) {
 
 type encodedBatch = pgtype.FlatArray[pgtype.CompositeFields]
 
-// encodeBatch returns the values of the SQL type candidate, in the order of its fields.
+// encodeBatch returns the values of the SQL type gate_candidate, in the order of its fields.
 func encodeBatch(batch []*Candidate) encodedBatch {
 	type holding struct {
 		cluster         int64

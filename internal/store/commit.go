@@ -83,7 +83,7 @@ func (s *Store) QueueLength() int { return len(s.traffic.queue) }
 func (s *Store) commitAlone(ctx context.Context, c *Candidate) error {
 	sign := sync.OnceValue(c.sign)
 	var unsigned error
-	refused, err := s.commitThrough(ctx, 1, func(ctx context.Context, conn *pgx.Conn) ([]string, error) {
+	refused, err := s.commitThrough(ctx, 1, func(ctx context.Context, conn *pgx.Conn) (refusals, error) {
 		return commitInHalves(ctx, conn, c, func() error { unsigned = sign(); return unsigned })
 	})
 	return cmp.Or(unsigned, err, refused.of(0))
@@ -131,7 +131,7 @@ func separateRivals(waiting []*Candidate) (batch, later []*Candidate) {
 
 // commitShared answers every candidate of a batch. What is wrong with one never fails another.
 func (s *Store) commitShared(ctx context.Context, batch []*Candidate) {
-	refused, err := s.commitThrough(ctx, len(batch), func(ctx context.Context, conn *pgx.Conn) ([]string, error) {
+	refused, err := s.commitThrough(ctx, len(batch), func(ctx context.Context, conn *pgx.Conn) (refusals, error) {
 		return commitWhole(ctx, conn, batch)
 	})
 	if err != nil && problem.CodeOf(err) != problem.Unavailable && len(batch) > 1 {
@@ -154,7 +154,7 @@ func (s *Store) commitShared(ctx context.Context, batch []*Candidate) {
 }
 
 // commitThrough runs a transaction that takes a number of certificates through the gate.
-func (s *Store) commitThrough(ctx context.Context, certificates int, transaction func(context.Context, *pgx.Conn) ([]string, error)) (refused refusals, err error) {
+func (s *Store) commitThrough(ctx context.Context, certificates int, transaction func(context.Context, *pgx.Conn) (refusals, error)) (refused refusals, err error) {
 	try := func() error {
 		if s.away.Load() {
 			return errUnavailable
@@ -180,7 +180,7 @@ func (s *Store) commitThrough(ctx context.Context, certificates int, transaction
 	if errors.Is(err, context.DeadlineExceeded) {
 		s.cannotStore("a commit did not end in time; check the synchronous standby, the disk, and what holds locks")
 	}
-	if err == nil && len(refused) == 0 && s.config.OnCommit != nil {
+	if err == nil && s.config.OnCommit != nil {
 		s.config.OnCommit(certificates, time.Since(began))
 	}
 	return refused, s.fault(err)

@@ -23,6 +23,8 @@ type refusals []string
 // of returns nil for a candidate that was not itself refused.
 func (r refusals) of(i int) error {
 	switch {
+	case r == nil:
+		return errors.New("the gate gave no answer")
 	case len(r) == 0 || r[i] == "":
 		return nil
 	case r[i] == "key":
@@ -47,15 +49,15 @@ func (tx *Tx) AddCertificate(ctx context.Context, c *Candidate) error {
 	if err := learnCandidates(ctx, tx.conn); err != nil {
 		return tx.store.fault(err)
 	}
-	refused, err := first(ctx, &tx.Reader, pgx.RowTo[[]string], wholeGate, admitArguments([]*Candidate{c})...)
+	refused, err := first(ctx, &tx.Reader, pgx.RowTo[refusals], wholeGate, admitArguments([]*Candidate{c})...)
 	if err != nil {
 		return err
 	}
-	return refusals(refused).of(0)
+	return refused.of(0)
 }
 
 // commitWhole takes signed candidates through the gate, in one round trip.
-func commitWhole(ctx context.Context, conn *pgx.Conn, candidates []*Candidate) (refused []string, err error) {
+func commitWhole(ctx context.Context, conn *pgx.Conn, candidates []*Candidate) (refused refusals, err error) {
 	var batch pgx.Batch
 	batch.Queue(begin)
 	batch.Queue(wholeGate, admitArguments(candidates)...).QueryRow(func(row pgx.Row) error { return row.Scan(&refused) })
@@ -67,7 +69,7 @@ func commitWhole(ctx context.Context, conn *pgx.Conn, candidates []*Candidate) (
 // commitInHalves has the database admit a candidate while sign runs, and then stores and commits it, all in one
 // round trip. It needs prepared statements. After an error the connection must go back to the pool, which drops
 // one that is inside a transaction.
-func commitInHalves(ctx context.Context, conn *pgx.Conn, c *Candidate, sign func() error) (refused []string, err error) {
+func commitInHalves(ctx context.Context, conn *pgx.Conn, c *Candidate, sign func() error) (refused refusals, err error) {
 	var statements [4]*pgconn.StatementDescription
 	for i, sql := range [...]string{begin, firstHalf, secondHalf, "COMMIT"} {
 		if statements[i], err = conn.Prepare(ctx, sql, sql); err != nil {
@@ -113,7 +115,7 @@ func commitInHalves(ctx context.Context, conn *pgx.Conn, c *Candidate, sign func
 		}
 		if statement == secondHalf {
 			reply := pgx.RowsFromResultReader(conn.TypeMap(), result.(*pgconn.ResultReader))
-			if refused, err = pgx.CollectOneRow(reply, pgx.RowTo[[]string]); err != nil {
+			if refused, err = pgx.CollectOneRow(reply, pgx.RowTo[refusals]); err != nil {
 				return nil, err
 			}
 		}

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 
 	"caserver/internal/pgtest"
 	"caserver/internal/pki"
+	"caserver/migrations"
 )
 
 func openEmpty(t *testing.T) *Store {
@@ -120,5 +122,26 @@ func TestABatchIsStoredAsItsCandidatesWouldBeOneByOne(t *testing.T) {
 		if slices.Sort(got); err != nil || !slices.Equal(got, want) {
 			t.Errorf("%s: %v\ngot  %q\nwant %q", rows, err, got, want)
 		}
+	}
+}
+
+func TestTheGateWorksAgainAfterItsTypeChangesNumber(t *testing.T) {
+	s := openEmpty(t)
+	migration, err := migrations.Files.ReadFile("0003_gate.up.sql")
+	if err != nil {
+		t.Fatal(err)
+	}
+	add := func() error {
+		c := &Candidate{Certificate: &Certificate{Serial: pki.NewSerial(), Holder: "secret"}, Sign: func() ([]byte, error) { return nil, nil }}
+		return s.ChangeService(t.Context(), Service, func(tx *Tx) error { return tx.AddCertificate(t.Context(), c) })
+	}
+	if err := add(); err != ErrStale {
+		t.Fatalf("a certificate of no cluster: %v", err)
+	}
+	if _, err := s.exec(t.Context(), "DROP TYPE gate_candidate CASCADE; DROP FUNCTION names_hash;"+string(migration)); err != nil {
+		t.Fatal(err)
+	}
+	if first, second := add(), add(); first == nil || strings.Contains(first.Error(), "secret") || second != ErrStale {
+		t.Errorf("the first try gave %v, and the second %v", first, second)
 	}
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -112,6 +113,10 @@ func (s *Store) fault(err error) error {
 	case class == "40" || state == "55P03" || state == "57014":
 	case class == "08" || class == "57" || class == "25" || broken(err):
 		s.reconnect()
+	// A pooler keeps connections open while it moves to a copy of the database, in which a type has another number.
+	case state == "XX000" || state == "42883" || strings.Contains(err.Error(), "failed to encode"):
+		s.reconnect()
+		return fmt.Errorf("a statement does not fit the database (SQLSTATE %s), so its connections are being opened again", cmp.Or(state, "none"))
 	case state == "":
 		return fmt.Errorf("a database reply cannot be read: %w", err)
 	default:

@@ -14,7 +14,7 @@ import (
 	"caserver/openapi"
 )
 
-// A Node is a node's record at one revision. One that a Reader returned is shared; change a copy.
+// A Node is a node's record at one revision. The members of a Cluster are shared; change a copy.
 type Node struct {
 	policy.Node
 	// ID is zero until the node is saved.
