@@ -151,7 +151,8 @@ func (l *lab) judgeSigning(f field) {
 		compare(name, many+bare, "cfssl at its best", 3, many+": cfssl", few+": cfssl, 4", few+": cfssl, 2", single+": cfssl")
 		compare(name, many+bare, "Vault", 4, many+": Vault")
 		if c := f.best(name); c != nil {
-			l.judge(name, "5,000 a second, p99 under 25 ms", c.rate() >= 5000 && c.p99() < 25*time.Millisecond, "%s, %s", number(c.rate()), span(c.p99()))
+			l.judge(name, "5,000 a second", c.rate() >= 5000, "%s", number(c.rate()))
+			l.judge(name, "p99 under 25 ms", c.p99() < 25*time.Millisecond, "%s", span(c.p99()))
 		}
 	}
 	compare(builtIn, "", "a bare handler", 0.6, many+bare)
