@@ -122,6 +122,6 @@ func lastIssuedOf(q *search, f AuditFilter, clusters []int64, condition string) 
 		filter(rows, "issued_at >= @since", "since", f.Since)
 		filter(rows, "issued_at < @until", "until", f.Until)
 		lastIssued.resume(rows)
-		return lastIssued.merge(everything.kinds(cluster), everything, rows.clause())
+		return lastIssued.merge(everything.kinds(inCluster(cluster)), everything, rows.clause())
 	}), ") UNION ALL (") + ")"
 }

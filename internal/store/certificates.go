@@ -129,13 +129,15 @@ func (tx *Tx) ImportCertificate(ctx context.Context, c *Certificate) (bool, erro
 			INSERT INTO certificates AS o (issued_at, not_before, not_after, cluster_id, generation_id, node_id, imported, serial, ca, profile,
 				holder, key_hash, names, actor, on_behalf_of, source, class, der, kind)
 			VALUES ($1, $2, $3, $4, $5, $6, true, $7, $8, $9, $10, $11, $12, $13, '', $14, '', $15, kind_of($8, $9))
-			ON CONFLICT (serial) DO UPDATE SET cluster_id = $4, generation_id = $5, node_id = $6, holder = $10, imported = true
+			ON CONFLICT (serial) DO UPDATE SET cluster_id = $4, generation_id = $5, node_id = $6, holder = $10, imported = true,
+				ca = $8, profile = $9, kind = kind_of($8, $9)
 			WHERE o.der = $15 AND (SELECT deleted_at IS NOT NULL FROM clusters WHERE id = o.cluster_id)
 			RETURNING *
 		), new_key AS (
 			INSERT INTO keys (hash, cluster, holder) SELECT key_hash, $16, holder FROM c ON CONFLICT DO NOTHING
 		), moved AS (
-			UPDATE revocations v SET cluster_id = $4, generation_id = $5, node_id = $6, holder = $10 FROM c WHERE v.serial = c.serial
+			UPDATE revocations v SET cluster_id = $4, generation_id = $5, node_id = $6, holder = $10, ca = $8, profile = $9, kind = c.kind
+			FROM c WHERE v.serial = c.serial
 		), new_holder AS (
 			INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, holder, ca, profile, kind, serial)
 			SELECT cluster_id, generation_id, not_before, not_after, due_at(profile, not_before, not_after), node_id, holder, ca, profile, kind, serial

@@ -110,11 +110,14 @@ func (r *Reader) Evidence(ctx context.Context, c *Cluster, ca *CA) (*Evidence, e
 			WHERE n.cluster_id = $1 AND NOT n.cut_off AND ($2 OR n.roles && $3)`, c.ID, ca.Name == policy.NodeCA, roles).Query(scanWitnesses)
 	}
 	// A certificate counts as a node's only while the profile takes its names from nodes, and the node has its role.
-	now := r.store.Now()
-	const held = " FROM holders h WHERE cluster_id = $1 AND generation_id = ANY($2) AND not_after > $3 AND profile <> ALL($4) AND "
-	const ofNode = "(node_id IS NOT NULL AND profile = ANY($5))"
-	args := []any{c.ID, generations, now, policy.Unwatched, profiles}
-	batch.Queue("SELECT node_id, holder, profile, generation_id, serial, lagging, coalesce((SELECT generation_id FROM certificates WHERE serial = h.lagging), 0)"+held+ofNode, args...).Query(func(rows pgx.Rows) error {
+	// Going kind by kind, no query reads another CA's certificates, or those that another query reads.
+	held := func(ofProfile string) string {
+		return " FROM (" + newest.kinds("t.cluster_id = $1") + `) k, LATERAL (SELECT * FROM holders WHERE cluster_id = $1 AND kind = k.kind OFFSET 0) h
+			WHERE k.ca = $2 AND generation_id = ANY($3) AND not_after > $4 AND k.profile <> ALL($5) AND k.profile ` + ofProfile + "($6)"
+	}
+	ofNodes, ofOthers := held("= ANY"), held("<> ALL")
+	args := []any{c.ID, ca.Name, generations, r.store.Now(), policy.Unwatched, profiles}
+	batch.Queue("SELECT coalesce(node_id, 0), holder, h.profile, generation_id, serial, lagging, coalesce((SELECT generation_id FROM certificates WHERE serial = h.lagging), 0)"+ofNodes, args...).Query(func(rows pgx.Rows) error {
 		var nodeID, issued, lagged int64
 		var holder, profile string
 		var serial, lagging []byte
@@ -140,14 +143,14 @@ func (r *Reader) Evidence(ctx context.Context, c *Cluster, ca *CA) (*Evidence, e
 		})
 		return err
 	})
-	batch.Queue("SELECT generation_id, count(*)"+held+"NOT "+ofNode+" GROUP BY 1", args...).Query(func(rows pgx.Rows) error {
+	batch.Queue("SELECT generation_id, count(*)"+ofOthers+" GROUP BY 1", args...).Query(func(rows pgx.Rows) error {
 		var id int64
 		var count int
 		_, err := pgx.ForEachRow(rows, []any{&id, &count}, func() error { e.Others[id] += count; return nil })
 		return err
 	})
 	if ca.Rotation.Running() {
-		batch.Queue("SELECT holder, profile"+held+"NOT "+ofNode+" AND generation_id <> ALL($6) ORDER BY holder LIMIT $7", append(args, current, NamedHolders)...).Query(func(rows pgx.Rows) (err error) {
+		batch.Queue("SELECT holder, h.profile"+ofOthers+" AND generation_id <> ALL($7) ORDER BY holder LIMIT $8", append(args, current, NamedHolders)...).Query(func(rows pgx.Rows) (err error) {
 			e.Stragglers, err = pgx.AppendRows(e.Stragglers, rows, pgx.RowToStructByPos[Straggler])
 			return err
 		})

@@ -90,7 +90,7 @@ func (r *Reader) Certificates(ctx context.Context, f CertificateFilter, page Pag
 	}
 	walk := func(condition string) ([]*Certificate, error) {
 		return read("", func(s shelf) string {
-			return o.merge(s.kinds(f.ClusterID)+kind.clause(), s, q.clause()+"AND "+condition)
+			return o.merge(s.kinds(inCluster(f.ClusterID))+kind.clause(), s, q.clause()+"AND "+condition)
 		})
 	}
 
@@ -158,10 +158,10 @@ func inCluster(id int64) string {
 	return fmt.Sprint("t.cluster_id = ", id)
 }
 
-// kinds selects as k each pair of CA and profile that the shelf has, in one cluster unless that is zero.
+// kinds selects as k each pair of CA and profile that the shelf has, in the cluster, if any, that a condition on its rows t names.
 // It skips through an index, at one probe for each.
-func (s shelf) kinds(clusterID int64) string {
-	from := s.table + " t WHERE " + anyKind + " AND " + inCluster(clusterID)
+func (s shelf) kinds(cluster string) string {
+	from := s.table + " t WHERE " + anyKind + " AND " + cluster
 	return fmt.Sprintf(`
 		WITH RECURSIVE k AS (
 			(SELECT kind, ca, profile FROM %[1]s ORDER BY 1 LIMIT 1)

@@ -198,6 +198,25 @@ func TestANodeThatLostARoleIsToldToRevokeWhatItCannotRenew(t *testing.T) {
 	c.advance("kubernetes")
 }
 
+func TestACertificateBlocksItsCAWhateverBecomesOfItsProfile(t *testing.T) {
+	c := onShared(t).generic()
+	c.addCA("cache", openapi.CASpec{})
+	hosts := openapi.ProfileSpec{CA: "db", Usages: bothUsages, Allow: must(c.GetProfile(ctx, c.name, "db"))(t).Allow}
+	for _, profile := range []string{"deleted", "for-nodes", "moved"} {
+		c.setProfile(profile, hosts)
+		c.issue(profile, "", "DNS="+profile+".db.example.com")
+	}
+	c.issue("cache", "", "DNS=bystander.db.example.com")
+	succeed(t, c.DeleteProfile(ctx, c.name, "deleted"))
+	c.setProfile("for-nodes", openapi.ProfileSpec{CA: "db", Usages: bothUsages, Roles: []string{"broker"}})
+	hosts.CA = "cache"
+	c.setProfile("moved", hosts)
+
+	c.rotate("db", openapi.RotationSpec{})
+	c.advance("db")
+	c.blockedBy("db", "for-nodes.db.example.com", "deleted.db.example.com", "moved.db.example.com")
+}
+
 func TestANodeThatWasForcedPastComesBack(t *testing.T) {
 	c := onShared(t).generic()
 	fleet := c.brokers("alive", "off")
