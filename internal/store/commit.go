@@ -172,7 +172,10 @@ func (s *Store) commitThrough(ctx context.Context, certificates int, transaction
 		return err
 	}
 	began := time.Now()
-	err = try()
+	if err = try(); misfit(err) {
+		s.reconnect()
+		err = try()
+	}
 	// Another cluster's commit can take a key at the same moment. The next try sees it, and refuses only that row.
 	for tries := 0; (sqlState(err) == "23505" || sqlState(err) == "40P01") && tries < 3; tries++ {
 		err = try()

@@ -6,7 +6,6 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -132,7 +131,7 @@ func TestTheGateWorksAgainAfterItsTypeChangesNumber(t *testing.T) {
 		t.Fatal(err)
 	}
 	add := func() error {
-		c := &Candidate{Certificate: &Certificate{Serial: pki.NewSerial(), Holder: "secret"}, Sign: func() ([]byte, error) { return nil, nil }}
+		c := &Candidate{Certificate: &Certificate{Serial: pki.NewSerial()}, Sign: func() ([]byte, error) { return nil, nil }}
 		return s.ChangeService(t.Context(), Service, func(tx *Tx) error { return tx.AddCertificate(t.Context(), c) })
 	}
 	if err := add(); err != ErrStale {
@@ -141,7 +140,7 @@ func TestTheGateWorksAgainAfterItsTypeChangesNumber(t *testing.T) {
 	if _, err := s.exec(t.Context(), "DROP TYPE gate_candidate CASCADE; DROP FUNCTION names_hash;"+string(migration)); err != nil {
 		t.Fatal(err)
 	}
-	if first, second := add(), add(); first == nil || strings.Contains(first.Error(), "secret") || second != ErrStale {
+	if first, second := add(), add(); first != errUnavailable || second != ErrStale {
 		t.Errorf("the first try gave %v, and the second %v", first, second)
 	}
 }

@@ -1,7 +1,6 @@
 package store
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -113,10 +112,9 @@ func (s *Store) fault(err error) error {
 	case class == "40" || state == "55P03" || state == "57014":
 	case class == "08" || class == "57" || class == "25" || broken(err):
 		s.reconnect()
-	// A pooler keeps connections open while it moves to a copy of the database, in which a type has another number.
-	case state == "XX000" || state == "42883" || strings.Contains(err.Error(), "failed to encode"):
+	case misfit(err):
+		s.config.Log.Warn("a statement does not fit the database, so its connections are opened again", "sqlstate", state)
 		s.reconnect()
-		return fmt.Errorf("a statement does not fit the database (SQLSTATE %s), so its connections are being opened again", cmp.Or(state, "none"))
 	case state == "":
 		return fmt.Errorf("a database reply cannot be read: %w", err)
 	default:
@@ -137,6 +135,13 @@ func sqlState(err error) string {
 		return failure.Code
 	}
 	return ""
+}
+
+// misfit reports whether a connection may know a type by a number that it no longer has, as after a restore or
+// when a pooler has moved to a copy of the database. The statement has had no effect.
+func misfit(err error) bool {
+	state := sqlState(err)
+	return state == "XX000" || state == "42883" || err != nil && strings.Contains(err.Error(), "failed to encode")
 }
 
 func broken(err error) bool {
