@@ -161,7 +161,6 @@ func (s *Service) redecide(ctx context.Context, reader *store.Reader, c *store.C
 // issueIn registers a joining node, or uses up an operator's permission, in the commit of the certificate.
 func (s *Service) issueIn(ctx context.Context, tx *store.Tx, d *decision) (*store.Certificate, error) {
 	if d.joins || d.bootstraps && !d.node.BootstrapAllowedAt.IsZero() {
-		d.node = new(*d.node)
 		d.node.BootstrapAllowedAt = time.Time{}
 		if err := tx.SaveNode(ctx, d.cluster, d.node); err != nil {
 			return nil, err

@@ -76,7 +76,7 @@ func (r *Reader) Node(ctx context.Context, c *Cluster, name string) (*Node, erro
 	return n, err
 }
 
-// ChangeNode is Change for a node that must exist. The node is a copy of the caller's own.
+// ChangeNode is Change for a node that must exist.
 func (s *Store) ChangeNode(ctx context.Context, by Actor, cluster, node string, change func(*Tx, *Cluster, *Node) error) error {
 	return s.Change(ctx, by, cluster, func(tx *Tx, c *Cluster) error {
 		n, err := tx.Node(ctx, c, node)
@@ -86,7 +86,7 @@ func (s *Store) ChangeNode(ctx context.Context, by Actor, cluster, node string, 
 		if n == nil {
 			return NoNode(c, node)
 		}
-		return change(tx, c, new(*n))
+		return change(tx, c, n)
 	})
 }
 
