@@ -1,10 +1,10 @@
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 LDFLAGS = -X caserver/internal/cli.version=$(VERSION) -X main.version=$(VERSION)
 
-.PHONY: help run build test e2e lint generate bench dist clean
+.PHONY: help run build test e2e lab lab-long lint generate bench dist clean
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
 
 run: ## Start the service on its private Postgres; ARGS go to caserver serve
 	@scripts/install.sh postgres
@@ -22,7 +22,15 @@ test: ## Run the tests that need only Postgres; ARGS go to go test
 e2e: ## Run the tests against real Kubernetes, etcd and Prometheus; TOPIC picks one folder of test/e2e
 	@scripts/install.sh postgres e2e
 	go build -buildvcs=false -o bin/e2e/ ./cmd/...
-	go test -tags e2e -p 2 -count 1 -timeout 15m $(ARGS) ./test/e2e/$(or $(TOPIC),...)
+	go test -tags e2e -p 2 -count 1 -timeout 15m $(ARGS) $$(go list -tags e2e ./test/e2e/$(or $(TOPIC),...) | grep -v /e2e/kubeadm)
+
+# These time what a user sees, so they have the machine to themselves.
+lab: ## Build, rotate and upgrade whole kubeadm clusters on hosts with systemd; needs root; ARGS go to go test
+	@scripts/install.sh lab
+	go test -tags e2e -count 1 -timeout 100m -v $(ARGS) ./test/e2e/kubeadm
+
+lab-long: ## The same, with every rotation three times in a row; about an hour
+	LAB_ROUNDS=3 $(MAKE) lab
 
 lint: ## Run gofmt, go vet, staticcheck and shellcheck, and check that generated code is current
 	@scripts/install.sh lint

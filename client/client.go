@@ -48,6 +48,9 @@ type Client struct {
 	transport *http.Transport
 }
 
+// URL is the service's address.
+func (c *Client) URL() string { return c.base }
+
 // New checks the configuration and makes no connection.
 func New(config Config) (*Client, error) {
 	base, err := url.Parse(strings.TrimSpace(config.URL))

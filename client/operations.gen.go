@@ -197,6 +197,12 @@ func (c *Client) AdvanceRotation(ctx context.Context, cluster string, ca string,
 	return decode[Rotation](c.do(ctx, r))
 }
 
+// PlanRotation calls POST /v1/clusters/{cluster}/cas/{ca}/rotation/plan. Say what starting a rotation would do, and change nothing.
+func (c *Client) PlanRotation(ctx context.Context, cluster string, ca string, body RotationSpec) (*RotationPlan, error) {
+	r := request{method: "POST", path: expand("/v1/clusters/{cluster}/cas/{ca}/rotation/plan", cluster, ca), body: body}
+	return decode[RotationPlan](c.do(ctx, r))
+}
+
 // RollBackRotation calls POST /v1/clusters/{cluster}/cas/{ca}/rotation/rollback. Make the retiring generation active again, and retire the new one by the same steps.
 func (c *Client) RollBackRotation(ctx context.Context, cluster string, ca string) (*Rotation, error) {
 	r := request{method: "POST", path: expand("/v1/clusters/{cluster}/cas/{ca}/rotation/rollback", cluster, ca)}
@@ -254,7 +260,7 @@ func (c *Client) GetAssignment(ctx context.Context, cluster string, node string)
 	return decode[Assignment](c.do(ctx, r))
 }
 
-// PostLease calls POST /v1/clusters/{cluster}/nodes/{node}/lease. Ask for a turn to restart a service, or give the turn back.
+// PostLease calls POST /v1/clusters/{cluster}/nodes/{node}/lease. Ask for the lease to restart a service, or release it.
 func (c *Client) PostLease(ctx context.Context, cluster string, node string, body LeaseRequest) (*Lease, error) {
 	r := request{method: "POST", path: expand("/v1/clusters/{cluster}/nodes/{node}/lease", cluster, node), body: body}
 	return decode[Lease](c.do(ctx, r))
@@ -329,6 +335,18 @@ func (c *Client) ApproveRequest(ctx context.Context, cluster string, id string) 
 func (c *Client) DenyRequest(ctx context.Context, cluster string, id string, body Denial) (*Request, error) {
 	r := request{method: "POST", path: expand("/v1/clusters/{cluster}/requests/{id}/deny", cluster, id), body: body}
 	return decode[Request](c.do(ctx, r))
+}
+
+// StartClusterRotation calls POST /v1/clusters/{cluster}/rotation. Start rotating every CA and the service-account key; all start or none, and they step together.
+func (c *Client) StartClusterRotation(ctx context.Context, cluster string, body ClusterRotationSpec) (*RotationList, error) {
+	r := request{method: "POST", path: expand("/v1/clusters/{cluster}/rotation", cluster), body: body}
+	return decode[RotationList](c.do(ctx, r))
+}
+
+// PlanClusterRotation calls POST /v1/clusters/{cluster}/rotation/plan. Say what rotating the whole cluster would do, and change nothing.
+func (c *Client) PlanClusterRotation(ctx context.Context, cluster string, body ClusterRotationSpec) (*RotationPlan, error) {
+	r := request{method: "POST", path: expand("/v1/clusters/{cluster}/rotation/plan", cluster), body: body}
+	return decode[RotationPlan](c.do(ctx, r))
 }
 
 // GetJWKS calls GET /v1/clusters/{cluster}/service-account/jwks.json. The same keys as a JSON Web Key Set.

@@ -603,6 +603,19 @@ type ClusterList struct {
 	NextCursor string `json:"next_cursor,omitempty,omitzero"`
 }
 
+// ClusterRotationSpec defines model for ClusterRotationSpec.
+type ClusterRotationSpec struct {
+	Acknowledge bool `json:"acknowledge,omitempty,omitzero"`
+	Compromised bool `json:"compromised,omitempty,omitzero"`
+
+	// Except CAs to leave as they are, or `service-account`.
+	Except  []string `json:"except,omitempty,omitzero"`
+	KeyType KeyType  `json:"key_type,omitempty,omitzero"`
+
+	// TTL The lifetime of the new CAs. Default: 3650d.
+	TTL string `json:"ttl,omitempty,omitzero"`
+}
+
 // ClusterSpec defines model for ClusterSpec.
 type ClusterSpec struct {
 	// DNSDomain Default: cluster.local.
@@ -731,7 +744,7 @@ type Lease struct {
 	Detail  string `json:"detail,omitempty,omitzero"`
 	Granted bool   `json:"granted"`
 
-	// Holder The node that holds or has claimed the turn.
+	// Holder The node that holds or has claimed the lease.
 	Holder string `json:"holder,omitempty,omitzero"`
 
 	// WaitingFor Members not yet known to be healthy.
@@ -740,6 +753,8 @@ type Lease struct {
 
 // LeaseRequest defines model for LeaseRequest.
 type LeaseRequest struct {
+	// Healthy With `release`: the service was restarted, and is healthy again.
+	Healthy bool `json:"healthy,omitempty,omitzero"`
 	Release bool `json:"release,omitempty,omitzero"`
 
 	// SeenHealthy Members that the caller found healthy since its previous call.
@@ -874,6 +889,28 @@ type ProfileSpec struct {
 	Wildcards bool    `json:"wildcards,omitempty,omitzero"`
 }
 
+// Program defines model for Program.
+type Program struct {
+	// Healthy While it is not, it blocks the rotations that restart it.
+	Healthy bool   `json:"healthy"`
+	Name    string `json:"name"`
+
+	// Prevents By CA, why a rotation would break the program and must not start.
+	Prevents map[string]string `json:"prevents,omitempty,omitzero"`
+
+	// Restarts By CA, the phases of a rotation in which the program restarts.
+	Restarts map[string][]Phase `json:"restarts,omitempty,omitzero"`
+
+	// Warning What its clients may notice of a restart.
+	Warning string `json:"warning,omitempty,omitzero"`
+}
+
+// Refusal defines model for Refusal.
+type Refusal struct {
+	Code   string `json:"code"`
+	Detail string `json:"detail"`
+}
+
 // Renewal defines model for Renewal.
 type Renewal string
 
@@ -890,6 +927,9 @@ type Report struct {
 
 	// Problems What the node tried and could not do.
 	Problems []string `json:"problems,omitempty,omitzero"`
+
+	// Programs The programs that read the node's files.
+	Programs []Program `json:"programs,omitempty,omitzero"`
 
 	// SigningKeyID The `kid` of the service-account key that the running processes sign with.
 	SigningKeyID string `json:"signing_key_id,omitempty,omitzero"`
@@ -940,6 +980,17 @@ type RequestList struct {
 
 // RequestState defines model for RequestState.
 type RequestState string
+
+// Restart defines model for Restart.
+type Restart struct {
+	// NodeNames The first 100.
+	NodeNames []string `json:"node_names"`
+	Nodes     int      `json:"nodes"`
+	Program   string   `json:"program"`
+
+	// Times How often, at most, on each of the nodes.
+	Times int `json:"times"`
+}
 
 // Revocation defines model for Revocation.
 type Revocation struct {
@@ -1013,8 +1064,34 @@ type Rotation struct {
 	Warnings Strings `json:"warnings,omitempty,omitzero"`
 }
 
+// RotationList defines model for RotationList.
+type RotationList struct {
+	Items []Rotation `json:"items"`
+}
+
 // RotationMode defines model for RotationMode.
 type RotationMode string
+
+// RotationPlan defines model for RotationPlan.
+type RotationPlan struct {
+	// Blocked How many nodes and other holders the rotation would wait for until someone acts.
+	Blocked int `json:"blocked"`
+
+	// Blockers The first 100.
+	Blockers []Blocker `json:"blockers"`
+	CAs      Strings   `json:"cas"`
+
+	// CutOff The first 100.
+	CutOff []Blocker `json:"cut_off"`
+
+	// CutOffCount How many would not be waited for, and would stop working.
+	CutOffCount int `json:"cut_off_count"`
+
+	// Refusals Why it would not start. It would if this is empty.
+	Refusals []Refusal `json:"refusals"`
+	Restarts []Restart `json:"restarts"`
+	Warnings Strings   `json:"warnings"`
+}
 
 // RotationSpec defines model for RotationSpec.
 type RotationSpec struct {
@@ -1200,6 +1277,9 @@ type RequestReply = Request
 // RevocationReply defines model for RevocationReply.
 type RevocationReply = Revocation
 
+// RotationPlanReply defines model for RotationPlanReply.
+type RotationPlanReply = RotationPlan
+
 // RotationReply defines model for RotationReply.
 type RotationReply = Rotation
 
@@ -1349,6 +1429,9 @@ type StartRotationJSONRequestBody = RotationSpec
 // AdvanceRotationJSONRequestBody defines body for AdvanceRotation for application/json ContentType.
 type AdvanceRotationJSONRequestBody = Advance
 
+// PlanRotationJSONRequestBody defines body for PlanRotation for application/json ContentType.
+type PlanRotationJSONRequestBody = RotationSpec
+
 // ImportClusterJSONRequestBody defines body for ImportCluster for application/json ContentType.
 type ImportClusterJSONRequestBody = ClusterImport
 
@@ -1375,6 +1458,12 @@ type PutProfileJSONRequestBody = ProfileSpec
 
 // DenyRequestJSONRequestBody defines body for DenyRequest for application/json ContentType.
 type DenyRequestJSONRequestBody = Denial
+
+// StartClusterRotationJSONRequestBody defines body for StartClusterRotation for application/json ContentType.
+type StartClusterRotationJSONRequestBody = ClusterRotationSpec
+
+// PlanClusterRotationJSONRequestBody defines body for PlanClusterRotation for application/json ContentType.
+type PlanClusterRotationJSONRequestBody = ClusterRotationSpec
 
 // SignJSONRequestBody defines body for Sign for application/json ContentType.
 type SignJSONRequestBody = SignRequest

@@ -167,15 +167,18 @@ paths:
     parameters: [{$ref: "#/components/parameters/clusterInPath"}, {$ref: "#/components/parameters/nodeInPath"}]
     post:
       operationId: postLease
-      summary: Ask for a turn to restart a service, or give the turn back
+      summary: Ask for the lease to restart a service, or release it
       description: |
-        The first call claims the next turn; repeat it about once a second, since a claim lapses after 30 s without a call.
-        The turn is granted once every other member is known to be healthy since the claim: by its own report, or by the
+        The first call claims the lease; repeat it about once a second, since a claim lapses after 30 s without a call.
+        The lease is granted once every other member is known to be healthy since the claim: by its own report, or by the
         caller's `seen_healthy`. Members are the nodes with role `etcd` (service `etcd`) or `control-plane` (service `apiserver`);
         for any other service, the nodes whose last report names it under `health`. A granted lease never times out.
         An etcd member may also take `apiserver`, so that no API server restarts while it does.
         Asking again while holding it is granted, so a restarted agent goes on. An operator may release it for a dead node.
-        Where `etcd` or `apiserver` has members, no other node gets its turn.
+        Only a node with a role that runs one of kubeadm's programs gets that program's lease.
+
+        Service `kubelet` has no claims, and goes in waves: one node first, and once it has released its lease as `healthy`,
+        up to a tenth of the nodes. The next wave starts when every node of the last has released.
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/LeaseRequest"}}}}
       responses:
         "200": {description: The answer, content: {application/json: {schema: {$ref: "#/components/schemas/Lease"}}}}
@@ -352,6 +355,13 @@ paths:
       operationId: getRotation
       summary: Show the latest rotation and what blocks it
       responses: {"200": {$ref: "#/components/responses/RotationReply"}, default: {$ref: "#/components/responses/ProblemReply"}}
+  /v1/clusters/{cluster}/cas/{ca}/rotation/plan:
+    parameters: [{$ref: "#/components/parameters/clusterInPath"}, {$ref: "#/components/parameters/caInPath"}]
+    post:
+      operationId: planRotation
+      summary: Say what starting a rotation would do, and change nothing
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/RotationSpec"}}}}
+      responses: {"200": {$ref: "#/components/responses/RotationPlanReply"}, default: {$ref: "#/components/responses/ProblemReply"}}
   /v1/clusters/{cluster}/cas/{ca}/rotation/advance:
     parameters: [{$ref: "#/components/parameters/clusterInPath"}, {$ref: "#/components/parameters/caInPath"}]
     post:
@@ -371,6 +381,22 @@ paths:
       operationId: rollBackRotation
       summary: Make the retiring generation active again, and retire the new one by the same steps
       responses: {"200": {$ref: "#/components/responses/RotationReply"}, default: {$ref: "#/components/responses/ProblemReply"}}
+  /v1/clusters/{cluster}/rotation:
+    parameters: [{$ref: "#/components/parameters/clusterInPath"}]
+    post:
+      operationId: startClusterRotation
+      summary: Start rotating every CA and the service-account key; all start or none, and they step together
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/ClusterRotationSpec"}}}}
+      responses:
+        "201": {description: The rotations, content: {application/json: {schema: {$ref: "#/components/schemas/RotationList"}}}}
+        default: {$ref: "#/components/responses/ProblemReply"}
+  /v1/clusters/{cluster}/rotation/plan:
+    parameters: [{$ref: "#/components/parameters/clusterInPath"}]
+    post:
+      operationId: planClusterRotation
+      summary: Say what rotating the whole cluster would do, and change nothing
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/ClusterRotationSpec"}}}}
+      responses: {"200": {$ref: "#/components/responses/RotationPlanReply"}, default: {$ref: "#/components/responses/ProblemReply"}}
 
   /v1/clusters/{cluster}/service-account/sa.key:
     parameters: [{$ref: "#/components/parameters/clusterInPath"}]
@@ -399,6 +425,7 @@ paths:
     post:
       operationId: createToken
       summary: Create a token; its secret is shown this once
+      description: A control-plane node's certificate may create a `kube-signer` token, which replaces the node's last and ends with the node or its role.
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/TokenSpec"}}}}
       responses: {"201": {$ref: "#/components/responses/TokenReply"}, default: {$ref: "#/components/responses/ProblemReply"}}
     get:
@@ -513,6 +540,7 @@ components:
     RequestReply: {description: The request, content: {application/json: {schema: {$ref: "#/components/schemas/Request"}}}}
     CAReply: {description: The CA, content: {application/json: {schema: {$ref: "#/components/schemas/CA"}}}}
     RotationReply: {description: The rotation, content: {application/json: {schema: {$ref: "#/components/schemas/Rotation"}}}}
+    RotationPlanReply: {description: What would happen, content: {application/json: {schema: {$ref: "#/components/schemas/RotationPlan"}}}}
     TokenReply: {description: The token, content: {application/json: {schema: {$ref: "#/components/schemas/Token"}}}}
     RevocationReply: {description: What is revoked, content: {application/json: {schema: {$ref: "#/components/schemas/Revocation"}}}}
   schemas:
@@ -712,19 +740,33 @@ components:
         signing_key_id: {type: string, description: The `kid` of the service-account key that the running processes sign with.}
         health: {type: object, description: "Whether each of the node's services (`etcd`, `apiserver` or the user's own) is healthy now.", additionalProperties: {type: boolean}}
         problems: {type: array, items: {type: string}, description: What the node tried and could not do.}
+        programs: {type: array, items: {$ref: "#/components/schemas/Program"}, description: The programs that read the node's files.}
+    Program:
+      type: object
+      required: [name, healthy]
+      properties:
+        name: {type: string}
+        healthy: {type: boolean, description: "While it is not, it blocks the rotations that restart it."}
+        restarts:
+          type: object
+          description: By CA, the phases of a rotation in which the program restarts.
+          additionalProperties: {type: array, items: {$ref: "#/components/schemas/Phase"}}
+        prevents: {type: object, description: "By CA, why a rotation would break the program and must not start.", additionalProperties: {type: string}}
+        warning: {type: string, description: What its clients may notice of a restart.}
     LeaseRequest:
       type: object
       required: [service]
       properties:
         service: {type: string}
         release: {type: boolean}
+        healthy: {type: boolean, description: "With `release`: the service was restarted, and is healthy again."}
         seen_healthy: {type: array, items: {type: string}, description: Members that the caller found healthy since its previous call.}
     Lease:
       type: object
       required: [granted]
       properties:
         granted: {type: boolean}
-        holder: {type: string, description: The node that holds or has claimed the turn.}
+        holder: {type: string, description: The node that holds or has claimed the lease.}
         waiting_for: {type: array, items: {type: string}, description: Members not yet known to be healthy.}
         detail: {type: string}
 
@@ -902,6 +944,45 @@ components:
         manual: {type: boolean, description: Take each step only on request.}
         compromised: {type: boolean, description: "Make no cross-certificate, and wait only for nodes that are reporting. Needs `acknowledge`."}
         acknowledge: {type: boolean, description: Accept that clients which know only the old CA stop working.}
+    ClusterRotationSpec:
+      type: object
+      properties:
+        key_type: {$ref: "#/components/schemas/KeyType"}
+        ttl: {type: string, description: "The lifetime of the new CAs. Default: 3650d."}
+        except: {type: array, items: {type: string}, description: "CAs to leave as they are, or `service-account`."}
+        compromised: {type: boolean}
+        acknowledge: {type: boolean}
+    RotationPlan:
+      type: object
+      required: [cas, restarts, blocked, blockers, cut_off_count, cut_off, warnings, refusals]
+      properties:
+        cas: {$ref: "#/components/schemas/Strings"}
+        restarts: {type: array, items: {$ref: "#/components/schemas/Restart"}}
+        blocked: {type: integer, description: How many nodes and other holders the rotation would wait for until someone acts.}
+        blockers: {type: array, items: {$ref: "#/components/schemas/Blocker"}, description: The first 100.}
+        cut_off_count: {type: integer, description: "How many would not be waited for, and would stop working."}
+        cut_off: {type: array, items: {$ref: "#/components/schemas/Blocker"}, description: The first 100.}
+        warnings: {$ref: "#/components/schemas/Strings"}
+        refusals: {type: array, items: {$ref: "#/components/schemas/Refusal"}, description: Why it would not start. It would if this is empty.}
+    Restart:
+      type: object
+      required: [program, times, nodes, node_names]
+      properties:
+        program: {type: string}
+        times: {type: integer, description: "How often, at most, on each of the nodes."}
+        nodes: {type: integer}
+        node_names: {type: array, items: {type: string}, description: The first 100.}
+    Refusal:
+      type: object
+      required: [code, detail]
+      properties:
+        code: {type: string}
+        detail: {type: string}
+    RotationList:
+      type: object
+      required: [items]
+      properties:
+        items: {type: array, items: {$ref: "#/components/schemas/Rotation"}}
     Advance:
       type: object
       properties:

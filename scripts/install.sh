@@ -4,6 +4,7 @@
 #   postgres   the server binaries, from the system's package manager
 #   lint       the checker of shell scripts
 #   e2e        the real programs that test/e2e runs (Debian or Ubuntu, and micromamba)
+#   lab        what the hosts of test/e2e/kubeadm run, besides the set e2e
 #   bench      Vault and cfssl (micromamba)
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -54,7 +55,7 @@ system_packages() {
 	fi
 }
 
-# from_system PROGRAM:PACKAGE...
+# from_system PROGRAM:PACKAGE... also takes a program's whole path.
 from_system() {
 	local pair missing=()
 	for pair; do
@@ -63,18 +64,19 @@ from_system() {
 	[ ${#missing[@]} = 0 ] || system_packages "${missing[@]}"
 }
 
-# from_conda PACKAGE=VERSION...
+# from_conda FOLDER PACKAGE=VERSION...
 from_conda() {
-	local spec verb=create missing=()
+	local prefix=$programs/$1 spec verb=create missing=()
+	shift
 	for spec; do
-		compgen -G "$programs/conda/conda-meta/${spec/=/-}-*.json" >/dev/null || missing+=("$spec")
+		compgen -G "$prefix/conda-meta/${spec/=/-}-*.json" >/dev/null || missing+=("$spec")
 	done
 	[ ${#missing[@]} != 0 ] || return 0
 	have micromamba || die "micromamba is not on the PATH, and ${missing[*]} come from conda-forge;" \
 		"install it (https://mamba.readthedocs.io) and run this again"
 	echo "install: ${missing[*]} from conda-forge into $programs" >&2
-	[ ! -d "$programs/conda/conda-meta" ] || verb=install
-	micromamba "$verb" -q -y -p "$programs/conda" --override-channels -c conda-forge "${missing[@]}" >/dev/null
+	[ ! -d "$prefix/conda-meta" ] || verb=install
+	micromamba "$verb" -q -y -p "$prefix" --override-channels -c conda-forge "${missing[@]}" >/dev/null
 }
 
 # expose PROGRAM[:NAME]... links chosen programs only, so that conda's openssl and psql hide nobody's.
@@ -109,21 +111,30 @@ install_lint() { from_system shellcheck:shellcheck; }
 install_e2e() {
 	from_system curl:curl openssl:openssl prometheus:prometheus promtool:prometheus pgbouncer:pgbouncer \
 		chromium:chromium systemd-analyze:systemd keytool:default-jre-headless unshare:util-linux
-	from_conda kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 \
+	from_conda conda kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 \
 		vault=2.0.1 kubernetes-helm=4.2.0 docker-compose=5.5.1 postgresql=18.6
 	expose kube-apiserver kube-controller-manager kubeadm kubelet kubectl etcd:etcd-3.4 etcdctl \
 		vault helm docker-compose postgres:postgres-18
 	from_go etcd etcd-3.7
 }
 
+# The older Kubernetes is where the upgrade starts. Its kubeadm gives etcd flags that 3.7 no longer has.
+install_lab() {
+	install_e2e
+	from_system systemd-nspawn:systemd-container containerd:containerd runc:runc ip:iproute2 iptables:iptables \
+		haproxy:haproxy /usr/lib/cni/ptp:containernetworking-plugins
+	from_conda kubernetes-1.33 kubernetes-server=1.33.4 kubernetes-node=1.33.4 kubernetes-client=1.33.4
+	from_go etcd-3.6 etcd-3.6
+}
+
 install_bench() {
-	from_conda vault=2.0.1
+	from_conda conda vault=2.0.1
 	expose vault
 	from_go cfssl cfssl
 }
 
-[ $# != 0 ] || die "name one or more of: postgres lint e2e bench"
+[ $# != 0 ] || die "name one or more of: postgres lint e2e lab bench"
 for set; do
-	have "install_$set" || die "no set is called $set; there are: postgres lint e2e bench"
+	have "install_$set" || die "no set is called $set; there are: postgres lint e2e lab bench"
 	"install_$set"
 done

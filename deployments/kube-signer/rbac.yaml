@@ -1,4 +1,5 @@
 # What kube-signer may do, as the user that `caserver agent --kube-signer` makes a certificate for.
+# That agent creates whichever of these objects are missing.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -23,7 +23,7 @@ spec:
         - kube-signer
         - --kubeconfig=/etc/kubernetes/kube-signer.conf
         - --trust=/etc/kubernetes/caserver/trust.pem
-        - --token-file=/etc/caserver/kube-signer.token
+        - --token-file=/etc/kubernetes/caserver/kube-signer.token
       env:
         - {name: CASERVER_URL, value: "https://ca.example.com:8443"}
         - {name: CASERVER_CLUSTER, value: prod}
@@ -37,12 +37,10 @@ spec:
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
         capabilities: {drop: [ALL]}
-      # Folders, because a mounted file would not show its replacement.
+      # A folder, because a mounted file would not show its replacement.
       volumeMounts:
         - {name: kubernetes, mountPath: /etc/kubernetes, readOnly: true}
         - {name: nothing, mountPath: /etc/kubernetes/pki, readOnly: true}
-        - {name: token, mountPath: /etc/caserver, readOnly: true}
   volumes:
     - {name: kubernetes, hostPath: {path: /etc/kubernetes, type: Directory}}
-    - {name: token, hostPath: {path: /etc/caserver, type: Directory}}
     - {name: nothing, emptyDir: {}}

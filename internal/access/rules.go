@@ -39,7 +39,7 @@ var rules = map[string]roles{
 	"getMetrics":  readers,
 
 	"listClusters":  readers,
-	"getCluster":    {operator, viewer, kubeSigner},
+	"getCluster":    {operator, viewer, kubeSigner, node},
 	"putCluster":    adminOnly,
 	"deleteCluster": adminOnly,
 	"importCluster": adminOnly,
@@ -74,13 +74,16 @@ var rules = map[string]roles{
 	"completeCA":           adminOnly,
 	"getRotation":          readers,
 	"startRotation":        adminOnly,
+	"planRotation":         adminOnly,
+	"startClusterRotation": adminOnly,
+	"planClusterRotation":  adminOnly,
 	"advanceRotation":      adminOnly,
 	"abortRotation":        adminOnly,
 	"rollBackRotation":     adminOnly,
 	"getServiceAccountKey": {enroll, node},
 
 	"listTokens":  operators,
-	"createToken": operators,
+	"createToken": {operator, node},
 	"deleteToken": operators,
 	"renewToken":  {kubeSigner},
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -52,6 +53,9 @@ func MintAdmin(ctx context.Context, tx *store.Tx, description string) (string, e
 // CreateToken makes a token. An operator makes only enrolment tokens, for its own cluster.
 func (a *Authority) CreateToken(ctx context.Context, caller *Caller, spec openapi.TokenSpec, site Site) (created *openapi.Token, err error) {
 	spec.Cluster = cmp.Or(spec.Cluster, caller.Cluster)
+	if caller.Role == node {
+		return a.createSignerToken(ctx, caller, spec)
+	}
 	t, err := parseToken(spec)
 	if caller.Role != admin && t != nil && t.Role != enroll {
 		return nil, problem.New(problem.Forbidden, "an operator makes only enroll tokens. Ask an admin for this one.")
@@ -80,6 +84,39 @@ func (a *Authority) CreateToken(ctx context.Context, caller *Caller, spec openap
 			return err
 		}
 		return site.addSnippet(created)
+	})
+	return created, err
+}
+
+// createSignerToken gives a control-plane node the token for its own kube-signer. The node is an administrator of
+// its cluster already, and so could have any kube-signer sign the same requests.
+func (a *Authority) createSignerToken(ctx context.Context, caller *Caller, spec openapi.TokenSpec) (created *openapi.Token, err error) {
+	if !reflect.DeepEqual(spec, openapi.TokenSpec{Role: kubeSigner, Cluster: caller.Cluster}) {
+		return nil, problem.New(problem.Forbidden, "a node makes only the token for its own kube-signer. Give role kube-signer and nothing else, or ask an admin.")
+	}
+	t, err := parseToken(spec)
+	if err != nil {
+		return nil, err
+	}
+	t.Node = caller.Node
+	err = a.store.ChangeNode(ctx, caller.Actor, t.Cluster, t.Node, func(tx *store.Tx, c *store.Cluster, n *store.Node) error {
+		if _, err := a.Recheck(ctx, &tx.Reader, caller); err != nil {
+			return err
+		}
+		switch {
+		case !n.Has(openapi.ControlPlane):
+			return problem.New(problem.Forbidden, "kube-signer runs on control-plane nodes, and node %q is not one. Ask an admin for a token.", n.Name)
+		case n.Renewal != openapi.RenewalAuto:
+			return problem.New(problem.RenewalBlocked, "node %q may not renew by itself, so it makes no token. To allow that: caserver node admission %s --cluster %s --renewal auto", n.Name, n.Name, c.Name)
+		}
+		if err := bind(ctx, tx, c, t); err != nil {
+			return err
+		}
+		if err := tx.DeleteSignerTokens(ctx, n); err != nil {
+			return err
+		}
+		created, err = mint(ctx, tx, caller.Actor, t)
+		return err
 	})
 	return created, err
 }

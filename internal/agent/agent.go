@@ -2,11 +2,13 @@
 // programs that need it, and reports what they run with.
 //
 // All work happens in passes. A pass compares the assignment with the files and the processes, takes the steps that
-// are possible now, and never waits for another node. What it must remember is on disk before it acts, so the agent
-// can be killed at any point.
+// are possible now, and never waits for another node. It has four parts: a plan lays out the node, a writer changes
+// its files, a restarter makes its programs read them, and a reporter tells the service. What a pass must remember
+// is on disk before it acts, so the agent can be killed at any point.
 package agent
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -18,7 +20,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
 
 	"caserver/client"
@@ -29,7 +30,7 @@ import (
 const LayoutKubeadm = "kubeadm"
 
 const (
-	shortestPause = 250 * time.Millisecond
+	shortestPause = 400 * time.Millisecond
 	// longestWaitPause is well within the 30 s after which a claim to a lease lapses.
 	longestWaitPause   = 5 * time.Second
 	longestOutagePause = time.Minute
@@ -63,34 +64,32 @@ type Options struct {
 	Now func() time.Time
 }
 
-// An Agent has the sole right to write one node's files, from Open until Close.
+// An Agent keeps one node's files. Several may be open on a folder, and then take their passes in turn.
 type Agent struct {
 	options Options
 	log     *slog.Logger
-	lock    *os.File
 	state   *state
+	// stateFile is the state as this agent last left it on disk.
+	stateFile []byte
 
 	link       link
 	assignment *openapi.Assignment
 	etag       string
 	// tokenTried is set once the token has been offered for the profiles that only a token gets.
 	tokenTried bool
+	signer     signerSetup
 
-	// The latest observations, which an idle pass does not repeat.
-	processes []process
-	sightings map[string]*sighting
+	// The latest observations. An idle pass probes again only while unsettled is set.
+	processes processList
+	probes    map[string]*probeResult
 	unsettled bool
 
-	setbacks   map[string]*setback
-	announced  []string
-	report     *openapi.Report
-	reportedAt time.Time
+	backoffs  map[string]*backoff
+	announced []string
+	reporter  reporter
 }
 
-// ErrRunning means that another agent has the folder.
-var ErrRunning = errors.New("another agent is running on this folder; stop it first, or let it do the work")
-
-// Open takes the folder and reads what earlier runs left there. It makes no connection.
+// Open reads what earlier runs left in the folder. It makes no connection.
 func Open(options Options) (*Agent, error) {
 	var err error
 	if options.Dir, err = filepath.Abs(options.Dir); err != nil {
@@ -100,30 +99,39 @@ func Open(options Options) (*Agent, error) {
 		options.Now = time.Now
 	}
 	options.KeyType = cmp.Or(options.KeyType, openapi.KeyTypeP256)
-	a := &Agent{options: options, log: cmp.Or(options.Log, slog.Default()), sightings: map[string]*sighting{}, setbacks: map[string]*setback{}}
-	if a.lock, err = lockHome(a.home()); err != nil {
+	a := &Agent{options: options, log: cmp.Or(options.Log, slog.Default()), probes: map[string]*probeResult{}, backoffs: map[string]*backoff{}}
+	// Others may read trust.pem, as kube-signer does.
+	if err := os.MkdirAll(a.home(), 0o755); err != nil {
 		return nil, err
 	}
-	if a.state, err = loadState(a.home("state.json")); err == nil {
-		err = a.state.adopt(options)
-	}
-	if err == nil {
-		err = a.identityFiles().finishSwap()
-	}
-	if err != nil {
-		a.Close()
+	if err := a.readState(); err != nil {
 		return nil, err
 	}
 	return a, nil
 }
 
-// Close lets another agent have the folder.
-func (a *Agent) Close() {
+// readState takes in the state unless it is as this agent left it. Another run has then changed the node, and
+// perhaps its identity, so nothing that was fetched or reported counts any longer.
+func (a *Agent) readState() error {
+	path := a.home("state.json")
+	onDisk := file{path: path}.read()
+	if a.state != nil && bytes.Equal(onDisk, a.stateFile) {
+		return nil
+	}
+	s, err := loadState(path)
+	if err == nil {
+		err = s.adopt(a.options)
+	}
+	if err != nil {
+		return err
+	}
 	a.link.close()
-	// A command that is just being started shares the descriptor, so closing it may not release the lock.
-	syscall.Flock(int(a.lock.Fd()), syscall.LOCK_UN)
-	a.lock.Close()
+	a.state, a.stateFile, a.link, a.etag, a.reporter.last = s, onDisk, link{}, "", nil
+	return nil
 }
+
+// Close ends the connection to the service.
+func (a *Agent) Close() { a.link.close() }
 
 // home names a path in the agent's own folder.
 func (a *Agent) home(names ...string) string { return homePath(a.options.Dir, names...) }
@@ -155,20 +163,29 @@ func (a *Agent) Once(ctx context.Context, reload bool) error {
 // Run keeps the node up to date until ctx ends. It fails only where the service refuses the node before it
 // has answered once, which no retry would mend.
 func (a *Agent) Run(ctx context.Context) error {
+	unlock, err := tryLock(a.home())
+	if err != nil {
+		return err
+	}
+	defer unlock()
 	calm := time.Now()
+	var waits []string
 	for ctx.Err() == nil {
 		result, err := a.runPass(ctx, mode{reload: true, resident: true})
+		if err == nil && !slices.Equal(waits, result.waits) {
+			waits, calm = result.waits, time.Now()
+		}
 		switch {
 		case ctx.Err() != nil:
-		case err != nil && a.assignment == nil && !passing(err):
+		case err != nil && a.assignment == nil && !isTransient(err):
 			return err
 		case err != nil:
-			a.announce(&outcome{problems: []string{err.Error()}})
+			a.announce(failure(err))
 			sleep(ctx, jitter(max(time.Second, pauseAfter(calm, longestOutagePause))))
-		case len(result.waits) > 0:
+		case result.hurry:
 			sleep(ctx, pauseAfter(calm, longestWaitPause))
 		default:
-			pause := min(jitter(a.pace()), heartbeat-a.options.Now().Sub(a.reportedAt))
+			pause := min(jitter(a.pace()), heartbeat-a.options.Now().Sub(a.reporter.sentAt))
 			if !result.wake.IsZero() {
 				pause = min(pause, result.wake.Sub(a.options.Now()))
 			}
@@ -197,7 +214,7 @@ func fromService(err error) error {
 	return err
 }
 
-func passing(err error) bool { return errors.As(err, new(outage)) }
+func isTransient(err error) bool { return errors.As(err, new(outage)) }
 
 // pauseAfter slows down in proportion to how long a wait has lasted.
 func pauseAfter(began time.Time, longest time.Duration) time.Duration {
@@ -215,7 +232,7 @@ func sleep(ctx context.Context, d time.Duration) {
 }
 
 // announce logs each remark once, for as long as it stays true.
-func (a *Agent) announce(result *outcome) {
+func (a *Agent) announce(result *result) {
 	for level, remarks := range map[slog.Level][]string{slog.LevelInfo: result.waits, slog.LevelWarn: result.notes, slog.LevelError: result.problems} {
 		for _, remark := range remarks {
 			if !slices.Contains(a.announced, remark) {

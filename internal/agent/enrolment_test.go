@@ -188,10 +188,46 @@ func TestFolderServesOneAgentAndOneNode(t *testing.T) {
 	m.Node = "worker2"
 	wantText(t, m.try(false), `belongs to node "worker1"`)
 	m.Node = "Worker1."
-	m.open()
-	if err := m.try(false); !errors.Is(err, ErrRunning) {
+	m.start()
+	eventually(t, "a report from the running agent", func() bool { return m.reported().Agent != "" })
+	if err := m.open().Run(m.ctx); !errors.Is(err, ErrRunning) {
 		t.Errorf("a second agent: %v", err)
 	}
+}
+
+func TestRunWithATokenRestoresTheIdentityOfAnAgentThatIsRunning(t *testing.T) {
+	t.Parallel()
+	m := newWorld(t).enrolled("worker1", openapi.Worker)
+	m.start()
+	eventually(t, "a report from the running agent", func() bool { return m.reported().Agent != "" })
+	m.revoke(m.leaf("caserver/node.crt"))
+	m.newToken()
+	m.reload()
+	if m.reported().Agent == "" {
+		t.Error("the run told the service that no agent is running")
+	}
+	old := m.leaf("kubelet.conf")
+	m.setProfile("kubelet", openapi.ProfileSpec{TTL: "30d"})
+	eventually(t, "the running agent to renew with the new identity", func() bool { return !old.Equal(m.leaf("kubelet.conf")) })
+}
+
+func TestKubeSignersTokenIsKeptWorking(t *testing.T) {
+	t.Parallel()
+	m := newWorld(t).register("cp1", openapi.ControlPlane)
+	m.KubeSigner = true
+	tokens := func() []openapi.Token {
+		m.run()
+		all := must(m.admin.ListTokens(m.ctx, openapi.ListTokensParams{Cluster: cluster})).Items
+		return slices.DeleteFunc(all, func(t openapi.Token) bool { return t.Role != openapi.RoleKubeSigner })
+	}
+	first := tokens()[0]
+	wantMode(t, m.path("caserver/kube-signer.token"), 0o600)
+	if again := tokens(); len(again) != 1 || again[0].ID != first.ID {
+		t.Errorf("a token that works was replaced: %+v", again)
+	}
+	check(t, m.admin.DeleteToken(m.ctx, first.ID))
+	wantText(t, tokens()[0].Node, "cp1")
+	wantText(t, string(m.read("caserver/kube-signer.token")), tokens()[0].ID)
 }
 
 func BenchmarkControlPlaneTree(b *testing.B) {

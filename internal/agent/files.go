@@ -93,13 +93,13 @@ func (f file) writeAt(path string, data []byte) error {
 // keep writes the file unless it has this content.
 func (f file) keep(data []byte) error {
 	if bytes.Equal(f.read(), data) {
-		return f.mendAttributes()
+		return f.fixAttributes()
 	}
 	return f.write(data)
 }
 
-// mendAttributes never follows a link, so whoever can write to the folder cannot be given another file.
-func (f file) mendAttributes() error {
+// fixAttributes never follows a link, so whoever can write to the folder cannot be given another file.
+func (f file) fixAttributes() error {
 	open, err := os.OpenFile(f.path, os.O_RDONLY|syscall.O_NOFOLLOW, 0)
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ELOOP) {
 		return nil

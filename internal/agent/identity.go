@@ -33,7 +33,11 @@ func (l *link) close() {
 	}
 }
 
-func (a *Agent) identityFiles() pair { return newPair(a.home("node.crt"), a.home("node.key"), nil) }
+func identityIn(dir string) pair {
+	return newPair(homePath(dir, "node.crt"), homePath(dir, "node.key"), nil)
+}
+
+func (a *Agent) identityFiles() pair { return identityIn(a.options.Dir) }
 
 func (a *Agent) trustFile() file { return file{path: a.home("trust.pem")} }
 
@@ -178,16 +182,16 @@ func (a *Agent) enrol(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var wish x509.CertificateRequest
+	var requested x509.CertificateRequest
 	if who.Role == openapi.RoleEnroll && who.Node == "" {
-		wish.DNSNames = a.options.DNSNames
+		requested.DNSNames = a.options.DNSNames
 		for _, ip := range a.options.IPs {
-			wish.IPAddresses = append(wish.IPAddresses, ip.AsSlice())
+			requested.IPAddresses = append(requested.IPAddresses, ip.AsSlice())
 		}
 	} else if len(a.options.DNSNames)+len(a.options.IPs) > 0 {
 		return errors.New("--dns-name and --ip are for a node that joins with a group token; this node's names come from its record in the service")
 	}
-	identity, err := a.obtain(ctx, c, identityProfile, nil, &wish)
+	identity, err := a.obtain(ctx, c, identityProfile, nil, &requested)
 	if err != nil {
 		return err
 	}
@@ -226,6 +230,19 @@ func (a *Agent) rememberService() error {
 	nameless := *a.state
 	nameless.Cluster, nameless.Node = "", ""
 	return nameless.save()
+}
+
+// ServiceOf returns how the node of a folder reaches its service: the URL, and the files of its trust and identity.
+// The URL is empty if no agent has enrolled there, or the caller may not read what it keeps.
+func ServiceOf(dir string) (url, trust, certificate, key string) {
+	s, err := loadState(homePath(dir, "state.json"))
+	if err != nil || !HasRun(dir) {
+		return "", "", "", ""
+	}
+	if trustFile := (file{path: homePath(dir, "trust.pem")}); trustFile.exists() {
+		trust = trustFile.path
+	}
+	return s.URL, trust, homePath(dir, "node.crt"), homePath(dir, "node.key")
 }
 
 // HasRun reports whether a folder holds an identity, which ties it to a service.

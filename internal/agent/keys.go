@@ -105,9 +105,9 @@ func (w awaitsApproval) Error() string {
 }
 
 // obtain gets a certificate for the key of keep, or for a new key where keep is nil or the service refuses its key.
-func (a *Agent) obtain(ctx context.Context, caller *client.Client, profile string, keep *credential, wish *x509.CertificateRequest) (*credential, error) {
+func (a *Agent) obtain(ctx context.Context, caller *client.Client, profile string, keep *credential, requested *x509.CertificateRequest) (*credential, error) {
 	if keep != nil {
-		if issued, err := a.sign(ctx, caller, profile, keep.key, wish); !keyRefused(err) {
+		if issued, err := a.sign(ctx, caller, profile, keep.key, requested); !keyRefused(err) {
 			return issued, err
 		}
 	}
@@ -116,7 +116,7 @@ func (a *Agent) obtain(ctx context.Context, caller *client.Client, profile strin
 	if err != nil {
 		return nil, err
 	}
-	issued, err := a.sign(ctx, caller, profile, key, wish)
+	issued, err := a.sign(ctx, caller, profile, key, requested)
 	if keyRefused(err) {
 		err = errors.Join(err, next.discard())
 	} else if client.Code(err) == string(problem.RequestDenied) {
@@ -129,8 +129,8 @@ func keyRefused(err error) bool {
 	return slices.Contains([]problem.Code{problem.KeyInUse, problem.KeyCompromised, problem.KeyNotAllowed}, problem.Code(client.Code(err)))
 }
 
-func (a *Agent) sign(ctx context.Context, caller *client.Client, profile string, key crypto.Signer, wish *x509.CertificateRequest) (*credential, error) {
-	csr, err := pki.NewCSR(key, wish)
+func (a *Agent) sign(ctx context.Context, caller *client.Client, profile string, key crypto.Signer, requested *x509.CertificateRequest) (*credential, error) {
+	csr, err := pki.NewCSR(key, requested)
 	if err != nil {
 		return nil, err
 	}

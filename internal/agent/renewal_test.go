@@ -153,7 +153,7 @@ func TestAgentRidesOutAnOutage(t *testing.T) {
 	old := m.leaf("kubelet.conf")
 	m.setProfile("kubelet", openapi.ProfileSpec{TTL: "30d"})
 	m.server.Stop()
-	if err := m.try(false); !passing(err) {
+	if err := m.try(false); !isTransient(err) {
 		t.Fatalf("--once during an outage: %v", err)
 	}
 	log := must(os.Create(m.path("log")))

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"caserver/client"
 	"caserver/internal/pki"
 	"caserver/openapi"
 )
@@ -21,92 +22,116 @@ const (
 	maxRemarkLength = 400
 )
 
-// heartbeatDue holds somewhat early, so that a slow poll carries the report and no second visit is needed.
-func (p *pass) heartbeatDue() bool {
-	since := p.now.Sub(p.reportedAt)
-	return p.report == nil || since >= heartbeat-p.pace()/2 || since < 0
+// A reporter sends reports, and remembers the last.
+type reporter struct {
+	last   *openapi.Report
+	sentAt time.Time
 }
 
-// sendReport stays silent while there is nothing new, which is what lets thousands of agents share a service.
-func (p *pass) sendReport(ctx context.Context, assignmentChanged bool) error {
-	report := p.buildReport()
-	rotating := slices.ContainsFunc(p.assignment.CAs, func(ca openapi.AssignedCA) bool { return ca.Rotating })
-	if reflect.DeepEqual(report, p.report) && !p.heartbeatDue() && !p.assignment.HealthWanted && !(assignmentChanged && rotating) {
+// due holds somewhat early, so that a slow poll carries the heartbeat and no second visit is needed.
+func (r *reporter) due(now time.Time, pace time.Duration) bool {
+	since := now.Sub(r.sentAt)
+	return r.last == nil || since >= heartbeat-pace/2 || since < 0
+}
+
+// send stays silent while there is nothing new and none is wanted, which is what lets thousands of agents share a service.
+func (r *reporter) send(ctx context.Context, c *client.Client, node *state, now time.Time, report *openapi.Report, wanted bool) error {
+	if !wanted && reflect.DeepEqual(report, r.last) {
 		return nil
 	}
-	return p.post(ctx, report)
-}
-
-// reportFailure repeats the last report with the cause of a pass that could not finish, since what is on disk
-// is then unknown. It vouches for no health.
-func (p *pass) reportFailure(ctx context.Context, cause error) error {
-	if p.report == nil {
-		return nil
-	}
-	report := *p.report
-	report.Problems, report.Health = shorten([]string{cause.Error()}), map[string]bool{}
-	for name := range p.report.Health {
-		report.Health[name] = false
-	}
-	return p.post(ctx, &report)
-}
-
-func (p *pass) post(ctx context.Context, report *openapi.Report) error {
-	if err := p.link.PostReport(ctx, p.state.Cluster, p.state.Node, *report); err != nil {
+	if err := c.PostReport(ctx, node.Cluster, node.Node, *report); err != nil {
 		return fmt.Errorf("reporting: %w", fromService(err))
 	}
-	p.report, p.reportedAt = report, p.now
+	r.last, r.sentAt = report, now
 	return nil
 }
 
-func (p *pass) buildReport() *openapi.Report {
-	report := &openapi.Report{Certificates: map[string]string{}, Health: map[string]bool{}, SigningKeyID: p.accountKeys.signingKeyID()}
-	if p.resident {
-		report.Agent = cmp.Or(p.options.Version, "unknown")
+// sendFailure repeats the last report with the cause of a pass that could not finish, since what is on disk
+// is then unknown. It vouches for no health.
+func (r *reporter) sendFailure(ctx context.Context, c *client.Client, node *state, now time.Time, cause error) error {
+	if r.last == nil {
+		return nil
 	}
-	serviceCAs, _ := pki.ParseCertificates(p.link.trust)
+	report := *r.last
+	report.Problems, report.Health = shorten([]string{cause.Error()}), map[string]bool{}
+	for name := range r.last.Health {
+		report.Health[name] = false
+	}
+	return r.send(ctx, c, node, now, &report, true)
+}
+
+// A reportBuilder says what the node's running processes use and trust.
+type reportBuilder struct {
+	*plan
+	probes map[string]*probeResult
+}
+
+func (b *reportBuilder) build(m mode, serviceTrust []byte) *openapi.Report {
+	report := &openapi.Report{Certificates: map[string]string{}, Health: map[string]bool{}, SigningKeyID: b.accountKeys.signingKeyID()}
+	if m.resident {
+		report.Agent = cmp.Or(b.options.Version, "unknown")
+	}
+	serviceCAs, _ := pki.ParseCertificates(serviceTrust)
 	report.Trusts = fingerprints(serviceCAs)
-	for _, assigned := range p.assignment.CAs {
-		switch ca := p.authorities[assigned.Name]; {
+	for _, assigned := range b.assignment.CAs {
+		switch ca := b.cas[assigned.Name]; {
 		case len(ca.stores) > 0:
-			report.Trusts = append(report.Trusts, p.trustInUse(ca.Name, fingerprints(ca.bundle))...)
-		case len(ca.holdings) > 0:
+			report.Trusts = append(report.Trusts, b.trustInUse(ca.Name, fingerprints(ca.bundle))...)
+		case len(ca.leaves) > 0:
 			// The node only presents this CA's certificates, so no process of its own can be left behind.
 			report.Trusts = append(report.Trusts, fingerprints(ca.bundle)...)
-		case ca.Rotating:
-			p.note("CA %s is rotating, and the agent keeps no file for it; add its profile to the config file", ca.Name)
+		case ca.Rotating && b.stage != wasReset:
+			b.result.note("CA %s is rotating, and the agent keeps no file for it; add its profile to the config file", ca.Name)
 		}
 	}
-	if p.accountKeys != nil {
-		assigned, _ := pki.ParsePublicKeys([]byte(p.assignment.ServiceAccount.PublicKeys))
-		report.Trusts = append(report.Trusts, p.trustInUse(accountKeysName, keyIDs(assigned))...)
+	if b.accountKeys != nil {
+		assigned, _ := pki.ParsePublicKeys([]byte(b.assignment.ServiceAccount.PublicKeys))
+		report.Trusts = append(report.Trusts, b.trustInUse(accountKeysName, keyIDs(assigned))...)
 	}
-	for _, h := range p.holdings {
-		if serial := p.serialInUse(h); serial != "" && !h.TokenOnly {
-			report.Certificates[h.Name] = serial
+	for _, l := range b.leaves {
+		if serial := b.serialInUse(l); serial != "" && !l.TokenOnly {
+			report.Certificates[l.Name] = serial
 		}
 	}
-	for _, s := range p.services {
-		r := p.state.Services[s.name]
-		if s.signs && r.Loaded.SigningKey != p.accountKeys.signingKeyID() {
+	for _, s := range b.services {
+		r := b.state.Services[s.name]
+		if s.signs && r.Loaded.SigningKey != b.accountKeys.signingKeyID() {
 			report.SigningKeyID = r.Loaded.SigningKey
 		}
 		// Naming a service of the user's makes the node a member that others wait for, which one that never ran must not be.
-		if len(s.leases) > 0 && (s.program != "" || r.SeenHealthy) {
-			report.Health[s.name] = p.sightings[s.name].healthy
+		known := s.program != "" || r.SeenHealthy
+		if s.quorum && known {
+			report.Health[s.name] = b.probes[s.name].healthy
+		}
+		if b.probes[s.name].installed && known {
+			report.Programs = append(report.Programs, b.describe(s))
 		}
 	}
-	report.Problems = shorten(p.remarks())
+	report.Problems = shorten(b.result.remarks())
 	return report
+}
+
+// describe says what a rotation would do to a program.
+func (b *reportBuilder) describe(s *service) openapi.Program {
+	program := openapi.Program{Name: s.name, Healthy: b.probes[s.name].healthy, Restarts: b.restartPhases(s), Prevents: map[string]string{}}
+	for name, ca := range b.cas {
+		if s.name == managerService && b.signing.uses(ca) {
+			program.Prevents[name] = b.signing.advice() + "."
+		}
+	}
+	if running := b.processes.of(s.program); s.name == apiServerService && len(running) > 0 && shutdownDelay(running) == 0 {
+		program.Warning = "it has no --shutdown-delay-duration, so it closes its port before a load balancer can know, and a connection made in that instant fails"
+	}
+	return program
 }
 
 // trustInUse errs towards blocking a rotation: what the service assigns counts once the files and every process
 // have it, and what it has dropped counts while any of them has it.
-func (p *pass) trustInUse(ca string, assigned []string) (trusted []string) {
-	readers := [][]string{p.trustOnDisk(ca)}
-	for _, s := range p.services {
+func (b *reportBuilder) trustInUse(ca string, assigned []string) (trusted []string) {
+	readers := [][]string{b.trustOnDisk(ca)}
+	for _, s := range b.services {
 		if slices.Contains(s.trusts, ca) {
-			readers = append(readers, p.state.Services[s.name].Loaded.Trusts[ca])
+			readers = append(readers, b.state.Services[s.name].Loaded.Trusts[ca])
 		}
 	}
 	for _, id := range slices.Compact(slices.Sorted(slices.Values(slices.Concat(readers...)))) {
@@ -119,14 +144,14 @@ func (p *pass) trustInUse(ca string, assigned []string) (trusted []string) {
 }
 
 // serialInUse prefers the oldest evidence: a port that shows another certificate, then a process that has not read the file.
-func (p *pass) serialInUse(h *holding) string {
-	serial := h.current.serial()
-	for _, s := range p.services {
-		if leaf := p.sightings[s.name].leaf; s.serves == h.Name && leaf != nil && serialOf(leaf) != h.current.serial() {
+func (b *reportBuilder) serialInUse(l *managedLeaf) string {
+	serial := l.current.serial()
+	for _, s := range b.services {
+		if leaf := b.probes[s.name].leaf; s.serves == l.Name && leaf != nil && serialOf(leaf) != l.current.serial() {
 			return serialOf(leaf)
 		}
-		if need, reads := s.leaves[h.Name]; reads && h.current != nil {
-			if loaded := p.state.Services[s.name].Loaded.Leaves[h.Name]; loaded.Stamp != p.stamp(h, need) {
+		if need, reads := s.leaves[l.Name]; reads && l.current != nil {
+			if loaded := b.state.Services[s.name].Loaded.Leaves[l.Name]; loaded.Stamp != b.stamp(l, need) {
 				serial = loaded.Serial
 			}
 		}

@@ -3,9 +3,13 @@ package agent
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"time"
+
+	"caserver/client"
 )
 
 const (
@@ -16,16 +20,19 @@ const (
 	// downAfter is how long a service must be unhealthy to count as down. An etcd member is unhealthy for a
 	// moment whenever another restarts, and must not then restart without a lease.
 	downAfter = time.Minute
-	// etcdDrain outlasts etcd's request timeout. A write that was in flight when the leader stopped fails only
-	// then, and its client needs every API server up to try again.
-	etcdDrain = 7500 * time.Millisecond
-	// queuePatience is how long a service that needs no lease stays behind one that waits. Its certificate may be running out.
-	queuePatience = 2 * time.Minute
+	// stableAfter is how long a new process must have run for its health to count. A kubelet or controller manager
+	// answers on its port a moment before it finds that it cannot work.
+	stableAfter = 5 * time.Second
+	// balancerGrace is how long an API server must have been ready before the next may stop, so that a load
+	// balancer has taken it back.
+	balancerGrace = 2 * time.Second
+	// revivalPatience is how long a run waits for a service that was down, which may need other nodes that still are.
+	revivalPatience = 20 * time.Second
 )
 
 // A record is how far a service has followed the files.
 type record struct {
-	// Loaded is what its running process is known to have read.
+	// Loaded is what its running process is known to have read, and to be healthy with.
 	Loaded view `json:"loaded"`
 	// Restart is the restart that it still needs, or is coming back from.
 	Restart *restart `json:"restart,omitempty"`
@@ -40,201 +47,206 @@ type restart struct {
 	Since  time.Time `json:"since"`
 	// Stale are the processes that ran just after the files were written. Any other has read the new ones.
 	Stale []string `json:"stale,omitempty"`
-	// At is when the command returned.
+	// At is when it was made, and zero until then.
 	At time.Time `json:"at,omitzero"`
 	// InPlace marks a reload, which keeps the process.
 	InPlace bool `json:"in_place,omitempty"`
-	// WasDown excuses it from being healthy afterwards, which may need other nodes that are still down.
+	// WasDown marks a restart that could take nothing away, and so holds up no other.
 	WasDown bool `json:"was_down,omitempty"`
+	// Leases were granted for it. They are kept until the service is healthy, however many attempts that takes.
+	Leases []string `json:"leases,omitempty"`
 }
 
 // replaced reports whether the stale processes have given way to new ones, by whoever's hand.
-func (r *restart) replaced(running []process) bool {
-	return len(r.Stale) > 0 && len(running) > 0 && !slices.ContainsFunc(running, func(p process) bool { return slices.Contains(r.Stale, p.id) })
+func (r *restart) replaced(running processList) bool {
+	return len(running) > 0 && !slices.ContainsFunc(running, func(p process) bool { return slices.Contains(r.Stale, p.id) })
 }
 
-// tendServices takes each service one step towards running with the files on disk.
-func (p *pass) tendServices(ctx context.Context, look bool) error {
-	look = look || slices.ContainsFunc(p.services, func(s *service) bool { return !p.state.Services[s.name].Loaded.has(p.viewOf(s)) })
-	if look {
-		p.processes = findProcesses(p.options.Dir)
-	}
-	for _, s := range p.services {
-		if look || p.sightings[s.name] == nil {
-			p.observe(ctx, s)
-		}
-		r := p.state.Services[s.name]
-		p.compare(s, r)
-		if err := p.state.save(); err != nil {
-			return err
-		}
-		if r.Restart != nil && !p.follow(s, r) {
-			if err := p.restart(ctx, s, r); err != nil {
-				return err
-			}
-		}
-	}
-	p.releaseLeases(ctx)
-	return p.state.save()
+// A restarter takes the node's services one step towards running with the files on disk.
+type restarter struct {
+	*plan
+	*result
+	mode
+	prober *prober
+	client *client.Client
+	log    *slog.Logger
+
+	// claimed are the leases that this pass has asked for.
+	claimed []string
+	// busy is set while a service comes back from a restart, and holds back the next.
+	busy bool
 }
 
-func (p *pass) servicesUnsettled() bool {
-	return slices.ContainsFunc(p.services, func(s *service) bool {
-		seen := p.sightings[s.name]
-		return p.state.Services[s.name].Restart != nil || seen.probed && !seen.healthy
+func (r *restarter) run(ctx context.Context, probe bool) error {
+	behind := func(s *service) bool { return r.prober.probes[s.name] == nil || !r.record(s).Loaded.has(r.viewOf(s)) }
+	if probe || slices.ContainsFunc(r.services, behind) {
+		r.observe(ctx, r.services)
+	}
+	for _, s := range r.services {
+		r.review(s)
+	}
+	if err := r.state.save(); err != nil {
+		return err
+	}
+	if err := r.restartPending(ctx); err != nil {
+		return err
+	}
+	r.releaseLeases(ctx)
+	return r.state.save()
+}
+
+func (r *restarter) record(s *service) *record { return r.state.Services[s.name] }
+
+func (r *restarter) seen(s *service) *probeResult { return r.prober.probes[s.name] }
+
+// observe looks for processes anew, since any that started before the files were written has the old ones.
+func (r *restarter) observe(ctx context.Context, services []*service) {
+	r.findProcesses()
+	for _, s := range services {
+		r.prober.observe(ctx, s)
+	}
+}
+
+// unsettled reports whether the next pass must probe again.
+func (r *restarter) unsettled() bool {
+	return slices.ContainsFunc(r.services, func(s *service) bool {
+		return r.record(s).Restart != nil || r.seen(s).installed && !r.seen(s).healthy
 	})
 }
 
+// review brings a service's record up to date with its processes and the files.
+func (r *restarter) review(s *service) {
+	record := r.record(s)
+	if pending := record.Restart; pending != nil {
+		if pending.At.IsZero() && pending.replaced(r.processes.of(s.program)) {
+			pending.At, pending.WasDown = r.now, len(pending.Stale) == 0 && len(pending.Leases) == 0
+		}
+		// A restart that is under way ends first, unless the service may be failing for want of the newer files.
+		stuck := !r.seen(s).healthy && (pending.WasDown || r.now.Sub(pending.At) > downAfter)
+		if !pending.Target.has(r.viewOf(s)) && (pending.At.IsZero() || stuck) {
+			r.need(s)
+		} else if !pending.At.IsZero() {
+			r.follow(s)
+		}
+	}
+	if record.Restart == nil {
+		r.compare(s)
+	}
+}
+
+// need records that a service must restart, to read the files as they are now.
+func (r *restarter) need(s *service) {
+	record := r.record(s)
+	leases := cmp.Or(record.Restart, &restart{}).Leases
+	record.Restart = &restart{Target: r.viewOf(s), Since: r.now, Stale: r.processes.of(s.program).ids(), Leases: leases}
+}
+
 // compare decides whether a service needs a restart.
-func (p *pass) compare(s *service, r *record) {
-	want, running, seen := p.viewOf(s), p.running(s.program), p.sightings[s.name]
-	begin := func() {
-		r.Restart = &restart{Target: want, Since: p.now}
-		for _, process := range running {
-			r.Restart.Stale = append(r.Restart.Stale, process.id)
-		}
-	}
-	if r.Restart != nil {
-		if !r.Restart.Target.has(want) {
-			if !r.Restart.At.IsZero() || r.Restart.replaced(running) {
-				r.Loaded = r.Restart.Target
-			}
-			begin()
-		}
-		return
-	}
+func (r *restarter) compare(s *service) {
+	record, want, seen := r.record(s), r.viewOf(s), r.seen(s)
 	// A program that has stopped over an expired certificate should not have to sit out its crash back-off.
-	if h := p.holding(s.serves); !r.Loaded.has(want, s.watches...) || h != nil && h.revived && s.program != "" && len(running) == 0 {
-		begin()
+	l := r.leaf(s.serves)
+	revived := l != nil && l.revived && s.program != "" && len(r.processes.of(s.program)) == 0
+	if revived || !record.Loaded.has(want, s.watches...) {
+		r.need(s)
 		return
 	}
-	served := p.servedSerial(s)
+	served := r.servedSerial(s)
 	showsOther := seen.leaf != nil && served != "" && serialOf(seen.leaf) != served
-	hasTrust := r.Loaded.has(want) || p.advertisesTrust(seen)
+	hasTrust := record.Loaded.has(want) || r.prober.hasClientCAs(seen)
 	if hasTrust {
-		r.Loaded = want
+		record.Loaded = want
 	}
 	if hasTrust && !showsOther {
 		seen.laggingSince = time.Time{}
 		return
 	}
-	seen.laggingSince = cmp.Or(seen.laggingSince, p.now)
+	seen.laggingSince = cmp.Or(seen.laggingSince, r.now)
 	switch {
-	case seen.leaf != nil && p.now.Sub(seen.laggingSince) < reloadGrace:
-		p.wait("%s has yet to read its new files", s.name)
-	case hasTrust && r.TriedFor == served:
-		p.fail("%s presents certificate %s at %s, not the one of profile %s, even after a restart; check which file it reads", s.name, serialOf(seen.leaf), seen.address, s.serves)
+	case seen.leaf != nil && r.now.Sub(seen.laggingSince) < reloadGrace:
+		r.wait("%s has yet to read its new files", s.name)
+	case hasTrust && record.TriedFor == served:
+		r.fail("%s presents certificate %s at %s, not the one of profile %s, even after a restart; check which file it reads", s.name, serialOf(seen.leaf), seen.address, s.serves)
 	default:
-		begin()
+		r.need(s)
 	}
 }
 
-func (p *pass) servedSerial(s *service) string {
-	if h := p.holding(s.serves); h != nil {
-		return h.current.serial()
+func (p *plan) servedSerial(s *service) string {
+	if l := p.leaf(s.serves); l != nil {
+		return l.current.serial()
 	}
 	return ""
 }
 
-// follow watches a restart that has been made, by the agent or by anyone else. It returns false where one is still to be made.
-func (p *pass) follow(s *service, r *record) bool {
-	made, running, seen := r.Restart, p.running(s.program), p.sightings[s.name]
-	replaced := made.replaced(running)
-	if made.At.IsZero() && !replaced {
-		return false
-	}
-	if made.At.IsZero() {
-		made.At = p.now
-	}
-	fresh := replaced || made.InPlace || len(made.Stale) == 0
-	draining := p.reload && s.name == etcdService && slices.Contains(s.leases, apiServerService) && !made.WasDown && p.now.Sub(made.At) < etcdDrain
-	if fresh && !draining && (seen.healthy || !seen.probed && (len(running) > 0 || len(made.Stale) == 0) || made.WasDown) {
-		p.log.Info("runs with the new files", "service", s.name)
-		p.settle(s, r)
-		return true
-	}
+// follow watches a restart that has been made, by the agent or by anyone else.
+func (r *restarter) follow(s *service) {
+	made := r.record(s).Restart
+	missing, waited := r.checkBack(s), r.now.Sub(made.At)
 	switch {
-	case p.now.Sub(made.At) > restartPatience:
-		// The next attempt starts from the processes of now.
-		r.Restart = nil
-		p.attempted("restarting "+s.name, fmt.Errorf("it was not back and healthy after %s: %s", restartPatience, seen.describe(fresh)))
-	case !p.reload:
-		p.note("%s has been restarted and is not healthy yet", s.name)
+	case missing == nil:
+		r.log.Info("runs with the new files", "service", s.name)
+		r.settle(s)
+		return
+	case r.isRemoved(s):
+		r.settle(s)
+		return
+	case waited > restartPatience:
+		r.need(s)
+		r.succeeded(restartStep(s), fmt.Errorf("it was not back and healthy after %s: %w", restartPatience, missing))
+	case waited > downAfter:
+		r.fail("%s is not healthy after its restart: %v", s.name, missing)
+	case !r.reload || made.WasDown && waited > revivalPatience:
+		r.note("%s has been restarted and is not healthy yet", s.name)
 	default:
-		p.wait("%s is restarting", s.name)
+		r.wait("%s is restarting", s.name)
 	}
-	// Lacking proof that it is back, its turn is not over.
-	p.leases[s.name] = s.leases
-	p.busy = p.busy || !made.WasDown
-	return true
+	r.busy = r.busy || !made.WasDown
 }
 
-func (p *pass) settle(s *service, r *record) {
-	r.Loaded, r.Restart, r.TriedFor = r.Restart.Target, nil, ""
-	seen := p.sightings[s.name]
-	seen.laggingSince = time.Time{}
-	if seen.leaf != nil && serialOf(seen.leaf) != p.servedSerial(s) {
-		r.TriedFor = p.servedSerial(s)
-		p.compare(s, r)
+// checkBack returns nil once a service that was restarted is healthy with the new files.
+func (r *restarter) checkBack(s *service) error {
+	made, running, seen, now := r.record(s).Restart, r.processes.of(s.program), r.seen(s), r.options.Now()
+	young := func(p process) bool { return now.Sub(p.started) < stableAfter }
+	switch {
+	case !seen.healthy:
+		return seen.cause
+	case !made.InPlace && len(made.Stale) > 0 && !made.replaced(running):
+		return errors.New("no new process has taken the place of the old")
+	case slices.ContainsFunc(running, young):
+		return errors.New("its process has only just started")
+	case s.name == apiServerService && len(made.Leases) > 0 && r.reload && now.Sub(seen.since) < balancerGrace:
+		return errors.New("it has only just become ready")
 	}
-	delete(p.leases, s.name)
+	return nil
+}
+
+// isRemoved reports whether a program is gone by someone's choice, and will read the files whenever it starts.
+// One that the agent has stopped under a lease must come back.
+func (r *restarter) isRemoved(s *service) bool {
+	return !r.seen(s).installed && len(r.record(s).Restart.Leases) == 0
+}
+
+func (r *restarter) settle(s *service) {
+	record, seen := r.record(s), r.seen(s)
+	record.Loaded, record.Restart, record.TriedFor = record.Restart.Target, nil, ""
+	seen.laggingSince = time.Time{}
+	if seen.leaf != nil && serialOf(seen.leaf) != r.servedSerial(s) {
+		record.TriedFor = r.servedSerial(s)
+	}
 }
 
 // isDown reports whether a restart can take nothing away.
-func (p *pass) isDown(s *service, r *record) bool {
-	seen := p.sightings[s.name]
+func (r *restarter) isDown(s *service) bool {
+	record, seen := r.record(s), r.seen(s)
+	absent := s.program != "" && len(r.processes.of(s.program)) == 0
 	switch {
-	case seen.healthy:
+	case seen.healthy && seen.probed:
 		return false
-	case s.program != "" && len(p.running(s.program)) == 0 && (seen.refused || seen.address == "" || seen.leaf == nil && r.Loaded.empty()):
+	case absent && (seen.refused || !seen.probed || seen.leaf == nil && record.Loaded.empty()):
 		return true
-	case s.program == "" && (r.Loaded.empty() || r.SeenHealthy && seen.refused):
+	case s.program == "" && (record.Loaded.empty() || record.SeenHealthy && seen.refused):
 		return true
 	}
-	return r.SeenHealthy && seen.probed && p.now.Sub(seen.unhealthySince) >= downAfter
-}
-
-// restart makes the restart that a service needs, once it may.
-func (p *pass) restart(ctx context.Context, s *service, r *record) error {
-	step := "restarting " + s.name
-	down, absent := p.isDown(s, r), s.program != "" && len(p.running(s.program)) == 0
-	inPlace := s.Reload != "" && !(s.Restart != "" && (down || !r.Loaded.hasTrustOf(r.Restart.Target)))
-	// A program that does not run will read the files when it starts. It is started only if it ran before and the agent knows how.
-	if absent && down && (r.Loaded.empty() || s.Restart == "" && (!p.reload || !p.manifest(s).exists())) {
-		p.settle(s, r)
-		return nil
-	}
-	if !p.reload {
-		p.note("%s runs with older files until it is restarted; --reload does that", s.name)
-		return nil
-	}
-	if p.heldBack(step) {
-		return nil
-	}
-	if err := p.checkRestartable(s, absent && !down); err != nil {
-		p.attempted(step, err)
-		return nil
-	}
-	if !down && !inPlace {
-		if p.busy && (len(s.leases) > 0 || p.now.Sub(r.Restart.Since) < queuePatience) {
-			p.wait("%s restarts next", s.name)
-			return nil
-		}
-		if granted, err := p.takeLeases(ctx, s); err != nil || !granted {
-			return err
-		}
-	}
-	p.log.Info("restarting", "service", s.name, "in_place", inPlace, "was_down", down)
-	if !p.attempted(step, p.invoke(ctx, s, inPlace)) {
-		delete(p.leases, s.name)
-		return nil
-	}
-	r.Restart.At, r.Restart.InPlace, r.Restart.WasDown = p.options.Now(), inPlace, down
-	if err := p.state.save(); err != nil {
-		return err
-	}
-	p.processes = findProcesses(p.options.Dir)
-	p.observe(ctx, s)
-	p.follow(s, r)
-	return nil
+	return record.SeenHealthy && !seen.healthy && r.now.Sub(seen.since) >= downAfter
 }

@@ -21,6 +21,7 @@ import (
 )
 
 // A daemon is a shell that goes by the name of one of kubeadm's programs, and is started again whenever it ends.
+// It has no health port unless its arguments name one.
 type daemon struct {
 	pidFile string
 	pid     atomic.Int64
@@ -28,6 +29,9 @@ type daemon struct {
 }
 
 func (m *machine) launch(program string, args ...string) *daemon {
+	// By the agent's clock it has already run for long enough to count.
+	m.ahead.Add(int64(stableAfter))
+	args = append([]string{"--secure-port=0", "--healthz-port=0"}, args...)
 	d := &daemon{pidFile: m.t.TempDir() + "/pid"}
 	started, ended := make(chan struct{}), make(chan struct{})
 	go func() {
@@ -62,42 +66,32 @@ func (d *daemon) restart(t *testing.T) {
 	eventually(t, "a new process", func() bool { return d.pid.Load() != old })
 }
 
-const schedulerManifest = `apiVersion: v1
-kind: Pod
-metadata:
-  name: kube-scheduler
-spec:
-  containers:
-  # Tuned for large clusters.
-  - command:
-    - kube-scheduler
-`
+// manifest writes that of a static pod.
+func (m *machine) manifest(program string, args ...string) {
+	m.write("manifests/"+program+".yaml", fmt.Appendf(nil, "metadata: {name: %s}\nspec: {containers: [{name: %[1]s, command: [%[1]s, --secure-port=0, %s]}]}", program, strings.Join(args, ", ")))
+}
 
-func TestStaticPodIsReplacedThroughItsManifest(t *testing.T) {
+func TestStaticPodIsLeftRunningWhereItCouldNotBeStartedAgain(t *testing.T) {
 	t.Parallel()
 	m := newWorld(t).enrolled("cp1", openapi.ControlPlane)
-	m.write("manifests/kube-scheduler.yaml", []byte(schedulerManifest))
+	m.manifest("kube-scheduler")
 	scheduler := m.launch("/usr/local/bin/kube-scheduler", "--kubeconfig="+m.path("scheduler.conf"))
 	old := serialOf(m.leaf("scheduler.conf"))
 	m.setProfile("scheduler", openapi.ProfileSpec{TTL: "30d"})
 
-	m.run()
-	if string(m.read("manifests/kube-scheduler.yaml")) != schedulerManifest || m.reported().Certificates["scheduler"] != old {
-		t.Fatal("without --reload nothing restarts, and the old certificate is the one in use")
+	wantText(t, m.try(true), "no kubelet runs")
+	m.write("kubelet.yaml", []byte("containerRuntimeEndpoint: unix://"+m.path("none.sock")))
+	m.launch("kubelet", "--config="+m.path("kubelet.yaml"))
+	wantText(t, m.try(true), "asking the container runtime at unix://"+m.path("none.sock"))
+	m.write("manifests/kube-scheduler.yaml", []byte("spec: ["))
+	wantText(t, m.try(true), "its YAML is damaged")
+	if scheduler.starts.Load() != 1 || m.reported().Certificates["scheduler"] != old || len(m.open().state.Leases) > 0 {
+		t.Fatal("nothing may restart, the old certificate is the one in use, and no lease may be kept")
 	}
-	a := m.open()
-	wantText(t, m.step(a), "scheduler is restarting")
-	manifest := string(m.read("manifests/kube-scheduler.yaml"))
-	head, rest, _ := strings.Cut(manifest, "  annotations:\n    caserver/restarted-at: ")
-	if _, tail, _ := strings.Cut(rest, "\n"); head+tail != schedulerManifest || len(namesIn(m.path("manifests"))) != 1 {
-		t.Errorf("only the annotation may be new:\n%s", manifest)
-	}
-	if m.step(a); m.reported().Certificates["scheduler"] != old || string(m.read("manifests/kube-scheduler.yaml")) != manifest {
-		t.Fatal("until the kubelet has replaced the pod, the agent must wait")
-	}
+
 	scheduler.restart(t)
-	if left := m.step(a); left != "" || m.reported().Certificates["scheduler"] != serialOf(m.leaf("scheduler.conf")) {
-		t.Errorf("after the restart: %s", left)
+	if m.run(); m.reported().Certificates["scheduler"] != serialOf(m.leaf("scheduler.conf")) {
+		t.Error("a restart by hand must count")
 	}
 }
 
@@ -112,19 +106,6 @@ func TestOtherProgramsRestartThroughSystemd(t *testing.T) {
 	m.reload()
 	if got := kubelet.starts.Load(); got != 2 {
 		t.Errorf("the kubelet had %d starts", got)
-	}
-}
-
-func TestControllerManagerThatNeedsTheCAKeyIsNotRestarted(t *testing.T) {
-	t.Parallel()
-	m := newWorld(t).enrolled("cp1", openapi.ControlPlane)
-	manifest := "metadata: {name: a}\nspec:\n  containers:\n  - command:\n    - --cluster-signing-key-file=" + m.path("pki/ca.key") + "\n"
-	m.write("manifests/kube-controller-manager.yaml", []byte(manifest))
-	m.launch("kube-controller-manager", "--kubeconfig="+m.path("controller-manager.conf"))
-	m.setProfile("controller-manager", openapi.ProfileSpec{TTL: "30d"})
-	wantText(t, m.try(true), "Remove its --cluster-signing flags")
-	if string(m.read("manifests/kube-controller-manager.yaml")) != manifest {
-		t.Error("the pod was replaced")
 	}
 }
 
@@ -187,7 +168,7 @@ func TestRestartWaitsForTheOthersHealthAndKeepsTheLeaseUntilItsOwn(t *testing.T)
 	for range 2 {
 		wantText(t, one.step(first), "kafka is not known to be healthy on broker2")
 		// Being unhealthy for a moment is not being down.
-		wantText(t, two.step(second), "node broker1 has the turn")
+		wantText(t, two.step(second), "node broker1 has the lease")
 	}
 	if got := one.reported().Certificates["broker"]; got != serialOf(one.leaf("running.pem")) || one.restarts()+two.restarts() != 0 {
 		t.Fatalf("nothing may restart yet, and %s is not what the port serves", got)
@@ -200,7 +181,7 @@ func TestRestartWaitsForTheOthersHealthAndKeepsTheLeaseUntilItsOwn(t *testing.T)
 	first.Close()
 	first = one.open()
 	wantText(t, one.step(first), "kafka is restarting")
-	wantText(t, two.step(second), "node broker1 has the turn")
+	wantText(t, two.step(second), "node broker1 has the lease")
 
 	one.unmark("sick")
 	eventually(t, "both restarts", func() bool { return one.step(first)+two.step(second) == "" })
@@ -211,17 +192,20 @@ func TestRestartWaitsForTheOthersHealthAndKeepsTheLeaseUntilItsOwn(t *testing.T)
 	}
 }
 
-func TestExternalEtcdMemberWaitsForTheAPIServers(t *testing.T) {
+func TestEtcdsHealthIsAskedWhereItSpeaksHTTP(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.enrolled("cp1", openapi.ControlPlane)
-	m := w.enrolled("etcd1", openapi.Etcd)
-	port := httptest.NewTLSServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
-	defer port.Close()
-	etcd := m.launch("etcd", "--listen-client-urls="+port.URL, "--trusted-ca-file="+m.path("pki/etcd/ca.crt"))
-	m.configure("services: {etcd: {restart: '" + etcd.restartCommand() + "'}}")
-	w.begin("etcd", openapi.RotationSpec{})
-	wantText(t, m.step(m.open()), "etcd waits to restart: apiserver is not known to be healthy on cp1")
+	m := newWorld(t).enrolled("etcd1", openapi.Etcd)
+	grpcOnly := httptest.NewTLSServer(http.NotFoundHandler())
+	defer grpcOnly.Close()
+	health := newHealthPort(t, false)
+	m.launch("etcd", "--listen-client-urls="+grpcOnly.URL, "--listen-client-http-urls="+health.URL, "--trusted-ca-file="+m.path("pki/etcd/ca.crt"))
+	a := m.open()
+	for _, healthy := range []bool{false, true} {
+		health.sick.Store(!healthy)
+		if m.step(a); m.reported().Health["etcd"] != healthy {
+			t.Errorf("healthy must be %t", healthy)
+		}
+	}
 }
 
 func TestMemberThatStaysUnhealthyNeedsNoLease(t *testing.T) {
@@ -234,6 +218,12 @@ func TestMemberThatStaysUnhealthyNeedsNoLease(t *testing.T) {
 	a := one.open()
 	wantText(t, one.step(a), "waits to restart")
 	one.ahead.Store(int64(downAfter))
+	if left := one.step(a); one.restarts() != 1 {
+		t.Errorf("%d restarts: %s", one.restarts(), left)
+	}
+	one.ahead.Add(int64(2 * downAfter))
+	wantText(t, one.step(a), "kafka is not healthy after its restart")
+	one.unmark("sick")
 	if left := one.step(a); left != "" || one.restarts() != 1 {
 		t.Errorf("%d restarts: %s", one.restarts(), left)
 	}

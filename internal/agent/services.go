@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	"caserver/internal/kubeadm"
-	"caserver/internal/pki"
 	"caserver/openapi"
 )
 
@@ -39,42 +38,56 @@ type service struct {
 
 	// serves is the profile whose certificate its port presents, and caller the one to present to it.
 	serves, caller string
-	healthPath     string
 	// leases are taken in this order before a restart.
 	leases []string
+	// quorum marks a service whose members on other nodes wait for this one's health, and keep its lease from it
+	// even when its certificate is about to expire.
+	quorum bool
+
+	// manifest is nil unless it is a static pod. If the file is there and cannot be read, manifestErr says why.
+	manifest    *kubeadm.StaticPod
+	manifestErr error
 }
 
 const (
 	etcdService      = "etcd"
 	apiServerService = "apiserver"
 	managerService   = "controller-manager"
+	schedulerService = "scheduler"
+	kubeletService   = "kubelet"
+
+	kubeletProgram = "kubelet"
 )
 
 // builtIns are kubeadm's programs in the order of their restarts. etcd reads its own certificates and its
 // revocation list at each handshake, and the API server reads those not listed here as soon as they change.
+// The API server's lease stands for the whole control plane of a node.
 var builtIns = []service{
 	{
 		name: etcdService, program: "etcd", roles: []string{openapi.Etcd},
 		trusts: []string{kubeadm.EtcdCA},
-		serves: "etcd-server", caller: "etcd-healthcheck-client", healthPath: "/health", leases: []string{etcdService},
+		serves: "etcd-server", caller: "etcd-healthcheck-client", leases: []string{etcdService}, quorum: true,
 	},
 	{
 		name: apiServerService, program: "kube-apiserver", roles: []string{openapi.ControlPlane},
 		trusts: []string{kubeadm.EtcdCA, kubeadm.KubernetesCA, kubeadm.FrontProxyCA, accountKeysName}, watches: []string{kubeadm.FrontProxyCA},
 		leaves: map[string]need{"apiserver-kubelet-client": newIssuer}, signs: true,
-		serves: "apiserver", caller: "apiserver-kubelet-client", healthPath: "/readyz", leases: []string{apiServerService},
+		serves: "apiserver", caller: "apiserver-kubelet-client", leases: []string{apiServerService}, quorum: true,
 	},
 	{
 		name: managerService, program: "kube-controller-manager", roles: []string{openapi.ControlPlane},
 		trusts: []string{kubeadm.KubernetesCA}, leaves: map[string]need{"controller-manager": everyChange}, signs: true,
+		leases: []string{apiServerService},
 	},
 	{
-		name: "scheduler", program: "kube-scheduler", roles: []string{openapi.ControlPlane},
+		name: schedulerService, program: "kube-scheduler", roles: []string{openapi.ControlPlane},
 		trusts: []string{kubeadm.KubernetesCA}, leaves: map[string]need{"scheduler": everyChange},
+		leases: []string{apiServerService},
 	},
 	{
-		name: "kubelet", program: "kubelet", roles: []string{openapi.ControlPlane, openapi.Worker},
+		name: kubeletService, program: kubeletProgram, roles: []string{openapi.ControlPlane, openapi.Worker},
 		trusts: []string{kubeadm.KubernetesCA}, leaves: map[string]need{kubeletProfile: everyChange, kubeletServingProfile: everyChange},
+		leases: []string{kubeletService},
 	},
 }
 
@@ -91,28 +104,34 @@ func builtInNames() string {
 }
 
 // planServices lists the node's services. One that is new to the agent is taken to run with the files as they are.
-func (p *pass) planServices() {
+func (p *plan) planServices() {
 	for _, s := range builtIns {
-		if p.options.Layout != LayoutKubeadm || !slices.ContainsFunc(s.roles, p.hasRole) {
+		if p.stage != running || !slices.ContainsFunc(s.roles, p.hasRole) {
 			continue
 		}
 		s.Control, s.trusts, s.leaves = p.options.Config.Services[s.name], slices.Clone(s.trusts), orEmpty(maps.Clone(s.leaves))
-		// An API server may fail writes while a member restarts, so the others must all be up. Only their agents can
-		// vouch for that to a node without an API server, and a run that is made by hand cannot count on those.
-		if s.name == etcdService && (p.hasRole(openapi.ControlPlane) || p.resident) {
+		if manifest := (file{path: p.manifestPath(&s)}); manifest.exists() {
+			s.manifest, s.manifestErr = kubeadm.ParseStaticPod(manifest.read())
+		}
+		// The node's own API server goes down with its etcd member.
+		if s.name == etcdService && p.hasRole(openapi.ControlPlane) {
 			s.leases = []string{apiServerService, etcdService}
 		}
-		if s.name == apiServerService && !slices.ContainsFunc(p.running(s.program), usesCAForServers) {
+		if s.name == apiServerService && !slices.ContainsFunc(p.processes.of(s.program), usesCAForServers) {
 			s.watches = []string{kubeadm.FrontProxyCA, kubeadm.KubernetesCA}
 		}
 		p.services = append(p.services, &s)
 	}
 	for _, output := range p.options.Config.Certificates {
-		if h := p.holding(output.Profile); h != nil && output.Service != "" {
-			p.addService(output.Service).reads(h, output)
+		if l := p.leaf(output.Profile); l != nil && output.Service != "" {
+			p.addService(output.Service).reads(l, output)
 		}
 	}
 	records := map[string]*record{}
+	// A run by hand may lack the config file of the agent that stays running, and must not lose what that one knows.
+	if p.besideResident {
+		records = p.state.Services
+	}
 	for _, s := range p.services {
 		records[s.name] = cmp.Or(p.state.Services[s.name], &record{Loaded: p.viewOf(s)})
 	}
@@ -129,115 +148,97 @@ func usesCAForServers(p process) bool {
 	})
 }
 
-func (p *pass) service(name string) *service {
+func (p *plan) service(name string) *service {
 	if i := slices.IndexFunc(p.services, func(s *service) bool { return s.name == name }); i >= 0 {
 		return p.services[i]
 	}
 	return nil
 }
 
-func (p *pass) addService(name string) *service {
+func (p *plan) addService(name string) *service {
 	if s := p.service(name); s != nil {
 		return s
 	}
 	s := &service{name: name, Control: p.options.Config.Services[name], leaves: map[string]need{}}
 	if s.Address != "" || s.Health != "" {
-		s.leases = []string{name}
+		s.leases, s.quorum = []string{name}, true
 	}
 	p.services = append(p.services, s)
 	return s
 }
 
-func (s *service) reads(h *holding, output Output) {
-	s.leaves[h.Name] = everyChange
+func (s *service) reads(l *managedLeaf, output Output) {
+	s.leaves[l.Name] = everyChange
 	if output.CA != "" || output.Truststore != "" {
-		s.trusts = append(s.trusts, h.CA)
+		s.trusts = append(s.trusts, l.CA)
 	}
 	if output.CRL != "" {
-		s.crls = append(s.crls, h.CA)
+		s.crls = append(s.crls, l.CA)
 	}
 	if s.program != "" {
 		return
 	}
-	if slices.Contains(h.Usages, openapi.UsageServer) {
-		s.serves = cmp.Or(s.serves, h.Name)
+	if slices.Contains(l.Usages, openapi.UsageServer) {
+		s.serves = cmp.Or(s.serves, l.Name)
 	}
-	if slices.Contains(h.Usages, openapi.UsageClient) {
-		s.caller = cmp.Or(s.caller, h.Name)
+	if slices.Contains(l.Usages, openapi.UsageClient) {
+		s.caller = cmp.Or(s.caller, l.Name)
 	}
 }
 
-// A view is what a service gets from the files when it starts.
-type view struct {
-	// Trusts holds fingerprints or key IDs by CA.
-	Trusts     map[string][]string `json:"trusts,omitempty"`
-	Leaves     map[string]leafView `json:"leaves,omitempty"`
-	CRLs       map[string]string   `json:"crls,omitempty"`
-	SigningKey string              `json:"signing_key,omitempty"`
+func (p *plan) manifestPath(s *service) string { return p.path("manifests/" + s.program + ".yaml") }
+
+// isPod reports whether the agent restarts the service through the container runtime.
+func (s *service) isPod() bool {
+	return s != nil && s.Restart == "" && s.Reload == "" && (s.manifest != nil || s.manifestErr != nil)
 }
 
-type leafView struct {
-	Serial string `json:"serial"`
-	// Stamp changes exactly when the service must read the certificate again.
-	Stamp string `json:"stamp"`
-}
-
-func (p *pass) viewOf(s *service) view {
-	v := view{Trusts: map[string][]string{}, Leaves: map[string]leafView{}, CRLs: map[string]string{}}
-	for _, ca := range s.trusts {
-		if ids := p.trustOnDisk(ca); ids != nil {
-			v.Trusts[ca] = ids
+// dependents lists the static pods that cannot run while a service is down, and so are restarted with it: an API
+// server whose only etcd member is the node's own, and the programs that would lose their leader election without
+// the node's API server.
+func (p *plan) dependents(s *service) (found []*service) {
+	switch s.name {
+	case etcdService:
+		api := p.service(apiServerService)
+		alone := func(process process) bool { return !strings.Contains(process.flag("etcd-servers"), ",") }
+		if api.isPod() && slices.ContainsFunc(p.processes.of(api.program), alone) {
+			return append(p.dependents(api), api)
+		}
+	case apiServerService:
+		for _, name := range []string{managerService, schedulerService} {
+			client, l := p.service(name), p.leaf(name)
+			local := l != nil && l.kubeconfig != nil && l.kubeconfig.wanted.Server != "https://"+p.assignment.Endpoint
+			if client.isPod() && local && len(p.processes.of(client.program)) > 0 {
+				found = append(found, client)
+			}
 		}
 	}
-	for profile, need := range s.leaves {
-		if h := p.holding(profile); h != nil && h.current != nil {
-			v.Leaves[profile] = leafView{h.current.serial(), p.stamp(h, need)}
-		}
-	}
-	for _, ca := range s.crls {
-		v.CRLs[ca] = ""
-		if crls := p.authorities[ca].crls; len(crls) > 0 {
-			v.CRLs[ca] = pki.Fingerprint(crls[0].read())[:16]
-		}
-	}
-	if s.signs {
-		v.SigningKey = p.accountKeys.signingKeyID()
-	}
-	return v
+	return found
 }
 
-func (p *pass) stamp(h *holding, need need) string {
-	stamp := h.current.serial()
-	switch {
-	case need == newIssuer:
-		stamp = pki.Fingerprint(slices.Concat(h.current.leaf().RawIssuer, h.current.leaf().AuthorityKeyId))[:16]
-	case h.selfRenewing:
-		stamp = p.state.Issued[h.Name].Serial
+// restartPhases lists, by CA, the phases of a rotation that restart a service for its own files or as a dependent.
+func (p *plan) restartPhases(s *service) map[string][]openapi.Phase {
+	phases := map[string][]openapi.Phase{}
+	add := func(ca string, more ...openapi.Phase) {
+		phases[ca] = slices.Compact(slices.Sorted(slices.Values(append(phases[ca], more...))))
 	}
-	if k := h.kubeconfig; k != nil && k.written != nil {
-		stamp += " " + k.written.Server
-	}
-	return stamp
-}
-
-func (v view) empty() bool { return len(v.Trusts) == 0 && len(v.Leaves) == 0 }
-
-// hasTrustOf compares every CA but some.
-func (v view) hasTrustOf(want view, except ...string) bool {
-	for ca, ids := range want.Trusts {
-		if !slices.Contains(except, ca) && !slices.Equal(v.Trusts[ca], ids) {
-			return false
+	for _, cause := range p.services {
+		if cause != s && !slices.Contains(p.dependents(cause), s) {
+			continue
+		}
+		for _, ca := range cause.trusts {
+			if !slices.Contains(cause.watches, ca) {
+				add(ca, openapi.PhaseStaged, openapi.PhaseRetired)
+			}
+		}
+		for profile := range cause.leaves {
+			if l := p.leaf(profile); l != nil {
+				add(l.CA, openapi.PhaseActive)
+			}
+		}
+		if cause.signs {
+			add(accountKeysName, openapi.PhaseActive)
 		}
 	}
-	return true
-}
-
-// has reports whether a service that started with v needs nothing of want, but for the trust in some CAs.
-func (v view) has(want view, except ...string) bool {
-	for profile, leaf := range want.Leaves {
-		if v.Leaves[profile].Stamp != leaf.Stamp {
-			return false
-		}
-	}
-	return v.hasTrustOf(want, except...) && maps.Equal(v.CRLs, want.CRLs) && v.SigningKey == want.SigningKey
+	return phases
 }

@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"syscall"
 	"time"
 
 	"caserver/internal/pki"
@@ -27,6 +26,12 @@ type state struct {
 	FirstTrust string `json:"first_trust,omitempty"`
 	// Owned is set once the tree is known to belong to the cluster.
 	Owned bool `json:"owned,omitempty"`
+
+	// Joined is set once kubeadm has been seen to have set the node up, and Reset once it has taken that away.
+	Joined bool `json:"joined,omitempty"`
+	Reset  bool `json:"reset,omitempty"`
+	// Detached is set while kubeadm may make the node part of any cluster, so that Owned must be proved again.
+	Detached bool `json:"detached,omitempty"`
 
 	// Kept lists the profiles that the agent renews.
 	Kept   []string         `json:"kept"`
@@ -48,28 +53,6 @@ type issue struct {
 	Terms string    `json:"terms"`
 	CA    string    `json:"ca"`
 	At    time.Time `json:"at"`
-}
-
-func lockHome(home string) (*os.File, error) {
-	if err := os.MkdirAll(filepath.Dir(home), 0o755); err != nil {
-		return nil, err
-	}
-	// Others may read trust.pem, as kube-signer does.
-	if err := os.MkdirAll(home, 0o755); err != nil {
-		return nil, err
-	}
-	lock, err := os.OpenFile(filepath.Join(home, "lock"), os.O_CREATE|os.O_RDWR, 0o600)
-	if err != nil {
-		return nil, err
-	}
-	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
-		lock.Close()
-		if errors.Is(err, syscall.EWOULDBLOCK) {
-			return nil, ErrRunning
-		}
-		return nil, fmt.Errorf("locking %s: %w", lock.Name(), err)
-	}
-	return lock, nil
 }
 
 func loadState(path string) (*state, error) {

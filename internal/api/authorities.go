@@ -36,6 +36,24 @@ func (a *API) StartRotation(w http.ResponseWriter, r *http.Request, cluster, ca 
 	}
 }
 
+func (a *API) PlanRotation(w http.ResponseWriter, r *http.Request, cluster, ca string) {
+	if spec, ok := decode[openapi.RotationSpec](a, w, r); ok {
+		a.ok(w, r)(a.Rotation.Plan(r.Context(), callerOf(w).Actor, cluster, ca, spec))
+	}
+}
+
+func (a *API) StartClusterRotation(w http.ResponseWriter, r *http.Request, cluster string) {
+	if spec, ok := decode[openapi.ClusterRotationSpec](a, w, r); ok {
+		a.answer(w, r, http.StatusCreated)(a.Rotation.StartCluster(r.Context(), callerOf(w).Actor, cluster, spec))
+	}
+}
+
+func (a *API) PlanClusterRotation(w http.ResponseWriter, r *http.Request, cluster string) {
+	if spec, ok := decode[openapi.ClusterRotationSpec](a, w, r); ok {
+		a.ok(w, r)(a.Rotation.PlanCluster(r.Context(), callerOf(w).Actor, cluster, spec))
+	}
+}
+
 func (a *API) AdvanceRotation(w http.ResponseWriter, r *http.Request, cluster, ca string) {
 	if request, ok := decode[openapi.Advance](a, w, r); ok {
 		a.ok(w, r)(a.Rotation.Advance(r.Context(), callerOf(w).Actor, cluster, ca, request))

@@ -100,6 +100,9 @@ type ServerInterface interface {
 	// AdvanceRotation Take the next step; a blocked step is 409 and names what blocks it
 	// (POST /v1/clusters/{cluster}/cas/{ca}/rotation/advance)
 	AdvanceRotation(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, ca CAInPath)
+	// PlanRotation Say what starting a rotation would do, and change nothing
+	// (POST /v1/clusters/{cluster}/cas/{ca}/rotation/plan)
+	PlanRotation(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, ca CAInPath)
 	// RollBackRotation Make the retiring generation active again, and retire the new one by the same steps
 	// (POST /v1/clusters/{cluster}/cas/{ca}/rotation/rollback)
 	RollBackRotation(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, ca CAInPath)
@@ -127,7 +130,7 @@ type ServerInterface interface {
 	// GetAssignment Everything that a node should hold and trust now
 	// (GET /v1/clusters/{cluster}/nodes/{node}/assignment)
 	GetAssignment(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath)
-	// PostLease Ask for a turn to restart a service, or give the turn back
+	// PostLease Ask for the lease to restart a service, or release it
 	// (POST /v1/clusters/{cluster}/nodes/{node}/lease)
 	PostLease(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath)
 	// ReadmitNode Let a node that was cut off enrol again
@@ -163,6 +166,12 @@ type ServerInterface interface {
 	// DenyRequest Deny a request
 	// (POST /v1/clusters/{cluster}/requests/{id}/deny)
 	DenyRequest(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, id IDInPath)
+	// StartClusterRotation Start rotating every CA and the service-account key; all start or none, and they step together
+	// (POST /v1/clusters/{cluster}/rotation)
+	StartClusterRotation(w http.ResponseWriter, r *http.Request, cluster ClusterInPath)
+	// PlanClusterRotation Say what rotating the whole cluster would do, and change nothing
+	// (POST /v1/clusters/{cluster}/rotation/plan)
+	PlanClusterRotation(w http.ResponseWriter, r *http.Request, cluster ClusterInPath)
 	// GetJWKS The same keys as a JSON Web Key Set
 	// (GET /v1/clusters/{cluster}/service-account/jwks.json)
 	GetJWKS(w http.ResponseWriter, r *http.Request, cluster ClusterInPath)
@@ -372,6 +381,12 @@ func (_ Unimplemented) AdvanceRotation(w http.ResponseWriter, r *http.Request, c
 	w.WriteHeader(http.StatusNotImplemented)
 }
 
+// PlanRotation Say what starting a rotation would do, and change nothing
+// (POST /v1/clusters/{cluster}/cas/{ca}/rotation/plan)
+func (_ Unimplemented) PlanRotation(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, ca CAInPath) {
+	w.WriteHeader(http.StatusNotImplemented)
+}
+
 // RollBackRotation Make the retiring generation active again, and retire the new one by the same steps
 // (POST /v1/clusters/{cluster}/cas/{ca}/rotation/rollback)
 func (_ Unimplemented) RollBackRotation(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, ca CAInPath) {
@@ -426,7 +441,7 @@ func (_ Unimplemented) GetAssignment(w http.ResponseWriter, r *http.Request, clu
 	w.WriteHeader(http.StatusNotImplemented)
 }
 
-// PostLease Ask for a turn to restart a service, or give the turn back
+// PostLease Ask for the lease to restart a service, or release it
 // (POST /v1/clusters/{cluster}/nodes/{node}/lease)
 func (_ Unimplemented) PostLease(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath) {
 	w.WriteHeader(http.StatusNotImplemented)
@@ -495,6 +510,18 @@ func (_ Unimplemented) ApproveRequest(w http.ResponseWriter, r *http.Request, cl
 // DenyRequest Deny a request
 // (POST /v1/clusters/{cluster}/requests/{id}/deny)
 func (_ Unimplemented) DenyRequest(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, id IDInPath) {
+	w.WriteHeader(http.StatusNotImplemented)
+}
+
+// StartClusterRotation Start rotating every CA and the service-account key; all start or none, and they step together
+// (POST /v1/clusters/{cluster}/rotation)
+func (_ Unimplemented) StartClusterRotation(w http.ResponseWriter, r *http.Request, cluster ClusterInPath) {
+	w.WriteHeader(http.StatusNotImplemented)
+}
+
+// PlanClusterRotation Say what rotating the whole cluster would do, and change nothing
+// (POST /v1/clusters/{cluster}/rotation/plan)
+func (_ Unimplemented) PlanClusterRotation(w http.ResponseWriter, r *http.Request, cluster ClusterInPath) {
 	w.WriteHeader(http.StatusNotImplemented)
 }
 
@@ -1635,6 +1662,41 @@ func (siw *ServerInterfaceWrapper) AdvanceRotation(w http.ResponseWriter, r *htt
 	handler.ServeHTTP(w, r)
 }
 
+// PlanRotation operation middleware
+func (siw *ServerInterfaceWrapper) PlanRotation(w http.ResponseWriter, r *http.Request) {
+
+	var err error
+	_ = err
+
+	// ------------- Path parameter "cluster" -------------
+	var cluster ClusterInPath
+
+	err = runtime.BindStyledParameterWithOptions("simple", "cluster", chi.URLParam(r, "cluster"), &cluster, runtime.BindStyledParameterOptions{ParamLocation: runtime.ParamLocationPath, Explode: false, Required: true, Type: "string", Format: "", ValueIsUnescaped: r.URL.RawPath == ""})
+	if err != nil {
+		siw.ErrorHandlerFunc(w, r, &InvalidParamFormatError{ParamName: "cluster", Err: err})
+		return
+	}
+
+	// ------------- Path parameter "ca" -------------
+	var ca CAInPath
+
+	err = runtime.BindStyledParameterWithOptions("simple", "ca", chi.URLParam(r, "ca"), &ca, runtime.BindStyledParameterOptions{ParamLocation: runtime.ParamLocationPath, Explode: false, Required: true, Type: "string", Format: "", ValueIsUnescaped: r.URL.RawPath == ""})
+	if err != nil {
+		siw.ErrorHandlerFunc(w, r, &InvalidParamFormatError{ParamName: "ca", Err: err})
+		return
+	}
+
+	handler := http.Handler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		siw.Handler.PlanRotation(w, r, cluster, ca)
+	}))
+
+	for _, middleware := range siw.HandlerMiddlewares {
+		handler = middleware(handler)
+	}
+
+	handler.ServeHTTP(w, r)
+}
+
 // RollBackRotation operation middleware
 func (siw *ServerInterfaceWrapper) RollBackRotation(w http.ResponseWriter, r *http.Request) {
 
@@ -2396,6 +2458,58 @@ func (siw *ServerInterfaceWrapper) DenyRequest(w http.ResponseWriter, r *http.Re
 	handler.ServeHTTP(w, r)
 }
 
+// StartClusterRotation operation middleware
+func (siw *ServerInterfaceWrapper) StartClusterRotation(w http.ResponseWriter, r *http.Request) {
+
+	var err error
+	_ = err
+
+	// ------------- Path parameter "cluster" -------------
+	var cluster ClusterInPath
+
+	err = runtime.BindStyledParameterWithOptions("simple", "cluster", chi.URLParam(r, "cluster"), &cluster, runtime.BindStyledParameterOptions{ParamLocation: runtime.ParamLocationPath, Explode: false, Required: true, Type: "string", Format: "", ValueIsUnescaped: r.URL.RawPath == ""})
+	if err != nil {
+		siw.ErrorHandlerFunc(w, r, &InvalidParamFormatError{ParamName: "cluster", Err: err})
+		return
+	}
+
+	handler := http.Handler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		siw.Handler.StartClusterRotation(w, r, cluster)
+	}))
+
+	for _, middleware := range siw.HandlerMiddlewares {
+		handler = middleware(handler)
+	}
+
+	handler.ServeHTTP(w, r)
+}
+
+// PlanClusterRotation operation middleware
+func (siw *ServerInterfaceWrapper) PlanClusterRotation(w http.ResponseWriter, r *http.Request) {
+
+	var err error
+	_ = err
+
+	// ------------- Path parameter "cluster" -------------
+	var cluster ClusterInPath
+
+	err = runtime.BindStyledParameterWithOptions("simple", "cluster", chi.URLParam(r, "cluster"), &cluster, runtime.BindStyledParameterOptions{ParamLocation: runtime.ParamLocationPath, Explode: false, Required: true, Type: "string", Format: "", ValueIsUnescaped: r.URL.RawPath == ""})
+	if err != nil {
+		siw.ErrorHandlerFunc(w, r, &InvalidParamFormatError{ParamName: "cluster", Err: err})
+		return
+	}
+
+	handler := http.Handler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		siw.Handler.PlanClusterRotation(w, r, cluster)
+	}))
+
+	for _, middleware := range siw.HandlerMiddlewares {
+		handler = middleware(handler)
+	}
+
+	handler.ServeHTTP(w, r)
+}
+
 // GetJWKS operation middleware
 func (siw *ServerInterfaceWrapper) GetJWKS(w http.ResponseWriter, r *http.Request) {
 
@@ -3060,6 +3174,9 @@ func HandlerWithOptions(si ServerInterface, options ChiServerOptions) http.Handl
 		r.Post(options.BaseURL+"/v1/clusters/{cluster}/cas/{ca}/rotation", wrapper.StartRotation)
 	})
 	r.Group(func(r chi.Router) {
+		r.Post(options.BaseURL+"/v1/clusters/{cluster}/cas/{ca}/rotation/plan", wrapper.PlanRotation)
+	})
+	r.Group(func(r chi.Router) {
 		r.Post(options.BaseURL+"/v1/clusters/{cluster}/cas/{ca}/rotation/advance", wrapper.AdvanceRotation)
 	})
 	r.Group(func(r chi.Router) {
@@ -3067,6 +3184,12 @@ func HandlerWithOptions(si ServerInterface, options ChiServerOptions) http.Handl
 	})
 	r.Group(func(r chi.Router) {
 		r.Post(options.BaseURL+"/v1/clusters/{cluster}/cas/{ca}/rotation/rollback", wrapper.RollBackRotation)
+	})
+	r.Group(func(r chi.Router) {
+		r.Post(options.BaseURL+"/v1/clusters/{cluster}/rotation", wrapper.StartClusterRotation)
+	})
+	r.Group(func(r chi.Router) {
+		r.Post(options.BaseURL+"/v1/clusters/{cluster}/rotation/plan", wrapper.PlanClusterRotation)
 	})
 	r.Group(func(r chi.Router) {
 		r.Get(options.BaseURL+"/v1/clusters/{cluster}/service-account/sa.key", wrapper.GetServiceAccountKey)

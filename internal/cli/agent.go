@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"path/filepath"
+	"time"
 
 	"caserver/internal/agent"
 	"caserver/internal/pki"
@@ -13,27 +14,37 @@ import (
 )
 
 type agentCmd struct {
+	Run     agentRunCmd     `cmd:"" default:"withargs" help:"Keep a node's certificates, and restart what needs it. The word run can be left out."`
+	Install agentInstallCmd `cmd:"" help:"Enrol this node, and leave the agent running under systemd."`
+}
+
+// agentFlags say which node the agent keeps, and how.
+type agentFlags struct {
 	Cluster string `short:"c" placeholder:"NAME" env:"CASERVER_CLUSTER" help:"The cluster. Default: the token's, or that of the last run."`
 	Node    string `placeholder:"NAME" env:"CASERVER_NODE" help:"This node. Default: the token's, that of the last run, or the host name."`
 	Dir     string `placeholder:"DIR" env:"CASERVER_DIR" default:"/etc/kubernetes" help:"Where the files go. The agent's own are in DIR/caserver. Default: ${default}."`
 	Layout  string `enum:"kubeadm,none" default:"kubeadm" env:"CASERVER_LAYOUT" help:"Write kubeadm's files for the node's roles, or none but those of --config."`
 	Config  string `placeholder:"FILE" env:"CASERVER_AGENT_CONFIG" help:"Further certificates, and commands that restart services."`
 
-	Once    bool   `help:"Bring the files up to date and exit."`
-	Reload  bool   `help:"With --once, also restart what needs it. A running agent always does."`
-	Timeout string `placeholder:"DURATION" default:"15m" help:"With --once, how long to wait for approvals, leases and health. Default: ${default}."`
+	Timeout string `placeholder:"DURATION" default:"15m" help:"With --once or install, how long to wait for approvals, leases and health. Default: ${default}."`
 
 	TrustSHA256 string   `name:"trust-sha256" placeholder:"HASH" env:"CASERVER_TRUST_SHA256" help:"First trust in the service, from the token's trust_sha256, in place of --trust."`
 	DNSName     []string `placeholder:"NAME" env:"CASERVER_DNS_NAMES" help:"With a group token, the new node's further names."`
 	IP          []string `placeholder:"IP" env:"CASERVER_IPS" help:"With a group token, the new node's addresses."`
 
-	APIPort    uint16          `placeholder:"PORT" env:"CASERVER_API_PORT" help:"The port of this node's API server, for the kubeconfigs. Default: that of the last run, or 6443."`
-	KubeSigner bool            `env:"CASERVER_KUBE_SIGNER" help:"On a control-plane node, also keep DIR/kube-signer.conf."`
-	KeyType    openapi.KeyType `enum:"ecdsa-p256,ecdsa-p384,rsa-2048,rsa-3072,rsa-4096" default:"ecdsa-p256" env:"CASERVER_KEY_TYPE" help:"The type of new keys: ${enum}."`
-	NewKey     []string        `placeholder:"PROFILE" help:"Replace the keys of these profiles, or of all. If an agent is running, it does so at its next poll."`
+	APIPort uint16          `placeholder:"PORT" env:"CASERVER_API_PORT" help:"The port of this node's API server, for the kubeconfigs. Default: that of the last run, or 6443."`
+	KeyType openapi.KeyType `enum:"ecdsa-p256,ecdsa-p384,rsa-2048,rsa-3072,rsa-4096" default:"ecdsa-p256" env:"CASERVER_KEY_TYPE" help:"The type of new keys: ${enum}."`
 }
 
-func (agentCmd) Help() string {
+type agentRunCmd struct {
+	agentFlags
+	Once       bool     `help:"Bring the files up to date and exit."`
+	Reload     bool     `help:"With --once, also restart what needs it. A running agent always does."`
+	KubeSigner bool     `env:"CASERVER_KUBE_SIGNER" help:"On a control-plane node, also keep kube-signer's kubeconfig, token and RBAC objects."`
+	NewKey     []string `placeholder:"PROFILE" help:"Replace the keys of these profiles, or of all. If an agent is running, it does so at its next poll."`
+}
+
+func (agentRunCmd) Help() string {
 	return `The first run enrols with a token; later runs need only --dir, and --layout and --config where those were given.
 
 	CASERVER_TOKEN=... caserver agent --url https://ca.example.com:8443 --trust trust.pem --once
@@ -42,44 +53,73 @@ func (agentCmd) Help() string {
 	caserver agent --once --reload --new-key etcd-peer`
 }
 
-func (c *agentCmd) Run(ctx context.Context, a *app) error {
-	timeout, err := openapi.ParseDuration(c.Timeout)
-	if err != nil {
-		return fmt.Errorf("--timeout: %w", err)
-	}
-	if dir := filepath.Clean(c.Dir); filepath.Base(dir) == "caserver" && agent.HasRun(filepath.Dir(dir)) {
-		return fmt.Errorf("%s holds the node's identity, and the agent takes the folder above that: --dir %s", dir, filepath.Dir(dir))
-	}
-	options, err := c.options(a)
+func (c *agentRunCmd) Run(ctx context.Context, a *app) error {
+	node, timeout, err := c.open(a, c.KubeSigner)
 	if err != nil {
 		return err
 	}
+	defer node.Close()
 	if len(c.NewKey) > 0 {
 		if err := agent.AskForNewKeys(c.Dir, c.NewKey, c.KeyType); err != nil {
 			return err
 		}
 	}
-	node, err := agent.Open(options)
-	if errors.Is(err, agent.ErrRunning) && len(c.NewKey) > 0 {
-		options.Log.Info("the running agent will install the new keys")
+	if c.Once {
+		ctx, cancel := context.WithTimeout(ctx, timeout)
+		defer cancel()
+		return node.Once(ctx, c.Reload)
+	}
+	if err = node.Run(ctx); errors.Is(err, agent.ErrRunning) && len(c.NewKey) > 0 {
+		a.note("The running agent will install the new keys.")
 		return nil
-	} else if err != nil {
+	}
+	return err
+}
+
+type agentInstallCmd struct {
+	agentFlags
+	NoSignerUnit bool `help:"On a control-plane node, keep kube-signer's credentials and leave out its unit, as for a static pod."`
+}
+
+func (agentInstallCmd) Help() string {
+	return `It writes the node's files, /etc/caserver/node.env and the units, and starts those: kube-signer's too on a control-plane node. It needs root, and a token only the first time. caserver token create enroll prints the whole command.
+
+	CASERVER_TOKEN=... caserver agent install --url https://ca.example.com:8443 --trust-sha256 HASH`
+}
+
+func (c *agentInstallCmd) Run(ctx context.Context, a *app) error {
+	node, timeout, err := c.open(a, true)
+	if err != nil {
 		return err
 	}
 	defer node.Close()
-	if !c.Once {
-		return node.Run(ctx)
-	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	return node.Once(ctx, c.Reload)
+	return node.Install(ctx, agent.Installation{ConfigFile: c.Config, SignerUnit: !c.NoSignerUnit})
 }
 
-func (c *agentCmd) options(a *app) (options agent.Options, err error) {
+func (c *agentFlags) open(a *app, kubeSigner bool) (*agent.Agent, time.Duration, error) {
+	timeout, err := openapi.ParseDuration(c.Timeout)
+	if err != nil {
+		return nil, 0, fmt.Errorf("--timeout: %w", err)
+	}
+	options, err := c.options(a)
+	if err != nil {
+		return nil, 0, err
+	}
+	options.KubeSigner = kubeSigner
+	node, err := agent.Open(options)
+	return node, timeout, err
+}
+
+func (c *agentFlags) options(a *app) (options agent.Options, err error) {
+	if dir := filepath.Clean(c.Dir); filepath.Base(dir) == "caserver" && agent.HasRun(filepath.Dir(dir)) {
+		return options, fmt.Errorf("%s holds the node's identity, and the agent takes the folder above that: --dir %s", dir, filepath.Dir(dir))
+	}
 	options = agent.Options{
 		Dir: c.Dir, URL: a.URL, Token: a.Token, TrustSHA256: c.TrustSHA256,
 		Cluster: c.Cluster, Node: c.Node, DNSNames: make([]string, len(c.DNSName)),
-		Layout: c.Layout, APIPort: int(c.APIPort), KubeSigner: c.KubeSigner, KeyType: c.KeyType,
+		Layout: c.Layout, APIPort: int(c.APIPort), KeyType: c.KeyType,
 		Version: version, Log: slog.New(slog.NewTextHandler(a.stderr, nil)),
 	}
 	for i, name := range c.DNSName {

@@ -13,14 +13,16 @@ import (
 )
 
 type clusterCmd struct {
-	Create      clusterCreateCmd      `cmd:"" help:"Create a cluster with its CAs."`
-	Import      clusterImportCmd      `cmd:"" help:"Adopt a running kubeadm cluster from its files."`
-	ImportNodes clusterImportNodesCmd `cmd:"" help:"Add an imported cluster's nodes, and confirm that they are all."`
-	List        clusterListCmd        `cmd:"" help:"List clusters."`
-	Show        clusterShowCmd        `cmd:"" help:"Show a cluster."`
-	Update      clusterUpdateCmd      `cmd:"" help:"Change the names of a cluster's API server."`
-	Admission   clusterAdmissionCmd   `cmd:"" help:"Set which requests of nodes wait for approval."`
-	Delete      clusterDeleteCmd      `cmd:"" help:"Delete a cluster and destroy its keys."`
+	Create        clusterCreateCmd        `cmd:"" help:"Create a cluster with its CAs."`
+	Import        clusterImportCmd        `cmd:"" help:"Adopt a running kubeadm cluster from its files."`
+	ImportNodes   clusterImportNodesCmd   `cmd:"" help:"Add an imported cluster's nodes, and confirm that they are all."`
+	List          clusterListCmd          `cmd:"" help:"List clusters."`
+	Show          clusterShowCmd          `cmd:"" help:"Show a cluster."`
+	Update        clusterUpdateCmd        `cmd:"" help:"Change the names of a cluster's API server."`
+	Admission     clusterAdmissionCmd     `cmd:"" help:"Set which requests of nodes wait for approval."`
+	KubeadmConfig clusterKubeadmConfigCmd `cmd:"" help:"Print a node's kubeadm config, from the records."`
+	Rotate        clusterRotateCmd        `cmd:"" help:"Replace every CA and the service-account key in one pass."`
+	Delete        clusterDeleteCmd        `cmd:"" help:"Delete a cluster and destroy its keys."`
 }
 
 // inCluster is the flag of every command that works inside one cluster.

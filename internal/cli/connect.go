@@ -12,6 +12,8 @@ import (
 	"strings"
 
 	"caserver/client"
+	"caserver/internal/agent"
+	"caserver/internal/kubeadm"
 	"caserver/internal/pki"
 	"caserver/internal/problem"
 	"caserver/internal/server"
@@ -37,6 +39,13 @@ func (a *app) connect() (*client.Client, error) {
 	config := client.Config{URL: a.URL, Token: a.Token}
 	trust := a.Trust
 	localURL, err := a.readLocal(server.URLFile)
+	// On a node, its own identity is the credential of last resort, for the service that issued it.
+	if err != nil && a.Token == "" && a.ClientCert == "" {
+		nodeURL, nodeTrust, certificate, key := agent.ServiceOf(cmp.Or(os.Getenv("CASERVER_DIR"), kubeadm.StandardDir))
+		if nodeURL != "" && cmp.Or(a.URL, nodeURL) == nodeURL {
+			config.URL, trust, a.ClientCert, a.ClientKey = nodeURL, cmp.Or(trust, nodeTrust), certificate, key
+		}
+	}
 	if config.URL == "" {
 		if err != nil {
 			return nil, fmt.Errorf("no service is named, and none was found on this machine (%w). Set CASERVER_URL, CASERVER_TOKEN and CASERVER_TRUST, or start one with: caserver serve", err)

@@ -65,6 +65,11 @@ func describeNode(n *openapi.Node) record {
 	for _, service := range slices.Sorted(maps.Keys(n.Report.Health)) {
 		r = append(r, field{"Service " + service, when(!n.Report.Health[service], "not ") + "healthy"})
 	}
+	for _, p := range n.Report.Programs {
+		if _, listed := n.Report.Health[p.Name]; !listed {
+			r = append(r, field{"Service " + p.Name, when(!p.Healthy, "not ") + "healthy"})
+		}
+	}
 	return slices.Concat(r, each("Trusts", n.Report.Trusts), each("Problem", n.Report.Problems))
 }
 

@@ -36,7 +36,7 @@ type root struct {
 	Profile profileCmd `cmd:"" group:"Describe:" help:"Say what certificates look like and who may hold them."`
 	Token   tokenCmd   `cmd:"" group:"Describe:" help:"Create and revoke credentials for this service."`
 
-	Agent      agentCmd      `cmd:"" group:"Issue:" help:"Write and keep all of a node's certificates, and restart what needs it."`
+	Agent      agentCmd      `cmd:"" group:"Issue:" help:"Keep a node's certificates, and restart what needs it."`
 	Sign       signCmd       `cmd:"" group:"Issue:" help:"Get one certificate."`
 	SignFolder signFolderCmd `cmd:"" group:"Issue:" help:"Sign all that kubeadm certs generate-csr wrote."`
 	Kubeconfig kubeconfigCmd `cmd:"" group:"Issue:" help:"Make a short-lived kubeconfig for a person."`

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
-	"time"
 
 	"caserver/client"
 	"caserver/openapi"
@@ -22,16 +20,25 @@ func (c caArg) rotationCommand(verb string) string {
 	return fmt.Sprintf("caserver ca rotation %s %s -c %s", verb, c.Name, c.Cluster)
 }
 
-// rotationFlags are shared by the rotations of CAs and of the service-account key.
+// rotationFlags are shared by every command that starts a rotation.
 type rotationFlags struct {
-	Manual      bool `help:"Take each step only on request."`
+	DryRun      bool `help:"Make the checks, list the restarts, who would block and who would be cut off, and change nothing."`
 	Compromised bool `help:"The old key is stolen: make no cross-certificate, and wait only for nodes that are reporting. Needs --acknowledge."`
 	Acknowledge bool `help:"Accept that whatever knows only the old key stops working."`
 	Detach      bool `help:"Start the rotation and return."`
 }
 
-func (f rotationFlags) start(ctx context.Context, a *app, api *client.Client, ca caArg, spec openapi.RotationSpec) error {
+// singleRotationFlags are those of one CA's rotation, or the service-account key's.
+type singleRotationFlags struct {
+	Manual bool `help:"Take each step only on request."`
+	rotationFlags
+}
+
+func (f singleRotationFlags) start(ctx context.Context, a *app, api *client.Client, ca caArg, spec openapi.RotationSpec) error {
 	spec.Manual, spec.Compromised, spec.Acknowledge = f.Manual, f.Compromised, f.Acknowledge
+	if f.DryRun {
+		return showPlan(a)(api.PlanRotation(ctx, ca.Cluster, ca.Name, spec))
+	}
 	rotation, err := api.StartRotation(ctx, ca.Cluster, ca.Name, spec)
 	return ca.report(ctx, a, api, !f.Detach, rotation, err)
 }
@@ -42,12 +49,13 @@ type caRotateCmd struct {
 	newCAFlags
 	Certificate string `and:"pair" placeholder:"FILE" help:"Rotate to this CA of your own."`
 	Key         string `and:"pair" placeholder:"FILE" help:"Its key."`
-	rotationFlags
+	singleRotationFlags
 }
 
 func (caRotateCmd) Help() string {
 	return `The new generation is first trusted everywhere, then signs, and then the old one is dropped. The service takes each step when the nodes report that it is safe, so the rotation goes on if this command ends. The command returns when the rotation is done or needs you.
 
+	caserver ca rotate etcd -c prod --dry-run
 	caserver ca rotate etcd -c prod
 	caserver ca rotate kubernetes -c prod --renew
 	caserver ca rotate kubernetes -c prod --external
@@ -137,7 +145,7 @@ func (c caArg) describeRotation(r *openapi.Rotation) record {
 		{"Rotation", present(fmt.Sprintf("%s generation %d with %d", r.Mode, r.From, r.To), when(r.Compromised, "compromised"), when(r.RolledBack, "rolled back"))},
 		{"Phase", r.Phase}, {"Since", moment(r.PhaseSince)}, {"Nodes done", when(!isOver(r), fmt.Sprintf("%d of %d", r.NodesDone, r.Nodes))},
 	}
-	lines = append(lines, each("Blocked by", blockerLines(r, blockersListed))...)
+	lines = append(lines, each("Blocked by", holderLines(r.Blockers, r.Blocked, blockersListed))...)
 	lines = append(lines, field{"Next", r.Next}, field{"Run", c.yourMove(r)})
 	return append(lines, each("Warning", r.Warnings)...)
 }
@@ -145,12 +153,13 @@ func (c caArg) describeRotation(r *openapi.Rotation) record {
 // How many blockers people are shown, in a status and in each line of progress. JSON has all that the service names.
 const blockersListed, blockersLogged = 20, 5
 
-func blockerLines(r *openapi.Rotation, most int) (lines []string) {
-	for _, b := range r.Blockers[:min(most, len(r.Blockers))] {
+// holderLines names the most of the first of count holders.
+func holderLines(first []openapi.Blocker, count, most int) (lines []string) {
+	for _, b := range first[:min(most, len(first))] {
 		lines = append(lines, b.Name+": "+b.Reason)
 	}
-	if r.Blocked > len(lines) {
-		lines = append(lines, fmt.Sprintf("%d more", r.Blocked-len(lines)))
+	if count > len(lines) {
+		lines = append(lines, fmt.Sprintf("%d more", count-len(lines)))
 	}
 	return lines
 }
@@ -158,45 +167,13 @@ func blockerLines(r *openapi.Rotation, most int) (lines []string) {
 // report prints the reply to a call, after following the rotation if that is wanted.
 func (c caArg) report(ctx context.Context, a *app, api *client.Client, watch bool, r *openapi.Rotation, err error) error {
 	if err == nil && watch {
-		r, err = c.follow(ctx, a, api, r)
+		var latest []openapi.Rotation
+		if latest, err = followRotations(ctx, a, api, c.Cluster, []openapi.Rotation{*r}); err == nil {
+			r = &latest[0]
+		}
 	}
 	if err = show(a, c.describeRotation)(r, err); err == nil && watch && r.Phase == openapi.PhaseAborted {
 		return errors.New("the rotation was aborted")
 	}
 	return err
-}
-
-// follow logs each change of progress. Lines are appended and never redrawn, so they read the same in a CI log.
-func (c caArg) follow(ctx context.Context, a *app, api *client.Client, r *openapi.Rotation) (*openapi.Rotation, error) {
-	began, previous := time.Now(), ""
-	log := func(lines ...string) {
-		if text := strings.Join(lines, "\n"); text != previous {
-			previous = text
-			a.note("%7s  %s", time.Since(began).Round(time.Second), lines[0])
-			for _, line := range lines[1:] {
-				a.note("%9s  waits for %s", "", line)
-			}
-		}
-	}
-	var outage error
-	for first := true; !isOver(r) && c.yourMove(r) == ""; first = false {
-		if first {
-			a.warn(r.Warnings)
-		}
-		if outage == nil {
-			log(append([]string{fmt.Sprintf("%s: %d of %s done", r.Phase, r.NodesDone, count(r.Nodes, "node"))}, blockerLines(r, blockersLogged)...)...)
-		}
-		if pause(ctx) != nil {
-			return nil, fmt.Errorf("stopped watching; the rotation goes on. Follow it with: %s --watch", c.rotationCommand("status"))
-		}
-		var latest *openapi.Rotation
-		if latest, outage = api.GetRotation(ctx, c.Cluster, c.Name); outage == nil {
-			r = latest
-		} else if !client.Temporary(outage) || isUntrusted(outage) {
-			return nil, outage
-		} else if ctx.Err() == nil {
-			log("the service does not answer; the rotation resumes when it does")
-		}
-	}
-	return r, nil
 }

@@ -44,7 +44,7 @@ func (c *serviceAccountPublicCmd) Run(ctx context.Context, a *app, api *client.C
 type serviceAccountRotateCmd struct {
 	inCluster
 	keyTypeFlag
-	rotationFlags
+	singleRotationFlags
 }
 
 func (serviceAccountRotateCmd) Help() string {

@@ -1,11 +1,14 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
+
+	"al.essio.dev/pkg/shellescape"
 
 	"caserver/client"
 	"caserver/openapi"
@@ -81,7 +84,12 @@ func (c *tokenCreateCmd) Run(ctx context.Context, a *app, api *client.Client) er
 	if a.wantsJSON() {
 		return a.printJSON(token)
 	}
-	return describeToken(token).write(a.stderr)
+	lines := describeToken(token)
+	if token.Role == openapi.RoleEnroll && !c.Snippet {
+		command := "CASERVER_TOKEN=TOKEN caserver agent install --url " + shellescape.Quote(cmp.Or(c.PublicURL, api.URL()))
+		lines = append(lines, field{"On the node", command + when(token.TrustSHA256 != "", " --trust-sha256 "+token.TrustSHA256)})
+	}
+	return lines.write(a.stderr)
 }
 
 type tokenListCmd struct {

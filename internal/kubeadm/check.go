@@ -172,7 +172,7 @@ func (c *checker) checkDates(path, what, profile string, certificate *x509.Certi
 
 func (c *checker) checkLeaf(t *Tree, leaf Leaf) {
 	held := t.leaves[leaf.Profile]
-	if held == nil || c.lapsed(leaf, held) {
+	if held == nil || c.lapsed(t, leaf, held) {
 		return
 	}
 	c.checkTrusts(t, held)
@@ -203,9 +203,14 @@ func (c *checker) checkLeaf(t *Tree, leaf Leaf) {
 	c.checkNames(t, leaf, held)
 }
 
-// lapsed reports whether this is a super-admin.conf that has run out, as it is meant to.
-func (c *checker) lapsed(leaf Leaf, held *credential) bool {
-	return leaf.Profile == "super-admin" && held.certificate() != nil && c.Now.After(held.certificate().NotAfter)
+// lapsed reports whether this is a super-admin.conf that has run out or outlived its CA, as it is meant to.
+// kubeadm wants the file all the same.
+func (c *checker) lapsed(t *Tree, leaf Leaf, held *credential) bool {
+	if leaf.Profile != "super-admin" || held.certificate() == nil {
+		return false
+	}
+	ca := t.cas[leaf.CA]
+	return c.Now.After(held.certificate().NotAfter) || ca != nil && len(ca.chain) > 0 && !pki.SignedBy(held.certificate(), ca.chain[0])
 }
 
 // pathTo returns the certificates above a leaf up to one of the CAs, or nil. It prefers the shortest path,

@@ -23,9 +23,40 @@ func (t *Tree) readManifest(program string) flags {
 }
 
 func parseManifest(data []byte) (flags, error) {
+	pod, err := ParseStaticPod(data)
+	if err != nil {
+		return nil, err
+	}
+	found := flags{}
+	for i, word := range pod.Args {
+		name, isFlag := strings.CutPrefix(word, "--")
+		name, value, joined := strings.Cut(name, "=")
+		if !joined && i+1 < len(pod.Args) && !strings.HasPrefix(pod.Args[i+1], "-") {
+			value = pod.Args[i+1]
+		}
+		if isFlag {
+			found[name] = value
+		}
+	}
+	return found, nil
+}
+
+// A StaticPod is what a manifest says of its pod and of the first container, which runs the program.
+type StaticPod struct {
+	Name, Container string
+	// Args is the whole command line.
+	Args []string
+}
+
+// ParseStaticPod reads a manifest. Its errors never quote the file.
+func ParseStaticPod(data []byte) (*StaticPod, error) {
 	var pod struct {
-		Spec struct {
-			Containers []struct{ Command, Args []string }
+		Metadata struct{ Name string }
+		Spec     struct {
+			Containers []struct {
+				Name          string
+				Command, Args []string
+			}
 		}
 	}
 	if err := yaml.Unmarshal([]byte(pki.Text(data)), &pod); err != nil {
@@ -34,19 +65,8 @@ func parseManifest(data []byte) (flags, error) {
 	if len(pod.Spec.Containers) == 0 {
 		return nil, errors.New("it is not the manifest of a pod")
 	}
-	found := flags{}
-	words := slices.Concat(pod.Spec.Containers[0].Command, pod.Spec.Containers[0].Args)
-	for i, word := range words {
-		name, isFlag := strings.CutPrefix(word, "--")
-		name, value, joined := strings.Cut(name, "=")
-		if !joined && i+1 < len(words) && !strings.HasPrefix(words[i+1], "-") {
-			value = words[i+1]
-		}
-		if isFlag {
-			found[name] = value
-		}
-	}
-	return found, nil
+	first := pod.Spec.Containers[0]
+	return &StaticPod{pod.Metadata.Name, first.Name, slices.Concat(first.Command, first.Args)}, nil
 }
 
 // list splits a flag's value at its commas.

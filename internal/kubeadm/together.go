@@ -46,7 +46,7 @@ func (c *checker) checkAccepted(t *Tree, ca CA, bundles []*credential) {
 	for _, bundle := range slices.DeleteFunc(slices.Clone(bundles), own.sameChain) {
 		for _, leaf := range Leaves {
 			held := t.leaves[leaf.Profile]
-			if leaf.CA == ca.Name && held.certificate() != nil && !c.lapsed(leaf, held) && pathTo(held.chain, own.chain) != nil && pathTo(held.chain, bundle.chain) == nil {
+			if leaf.CA == ca.Name && held.certificate() != nil && !c.lapsed(t, leaf, held) && pathTo(held.chain, own.chain) != nil && pathTo(held.chain, bundle.chain) == nil {
 				c.add(fault(WrongCA, bundle.path, "it lacks the CA that signed %s, so these nodes refuse each other", held.path))
 				break
 			}

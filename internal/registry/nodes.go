@@ -34,6 +34,11 @@ func (r *Registry) PutNode(ctx context.Context, by store.Actor, cluster, name st
 			}
 			tx.Record(action, name, "%s", n.Summary())
 		}
+		if !created && !n.Has(openapi.ControlPlane) {
+			if err := tx.DeleteSignerTokens(ctx, n); err != nil {
+				return err
+			}
+		}
 		node = new(describeNode(store.ReportedNode{Node: n}))
 		return nil
 	})

@@ -6,7 +6,6 @@ import (
 	"encoding/base64"
 	"encoding/hex"
 	"fmt"
-	"slices"
 	"strings"
 	"unicode"
 
@@ -47,8 +46,8 @@ func (r *Registry) Report(ctx context.Context, by store.Remembered, cluster, nod
 }
 
 func normaliseReport(report *openapi.Report) (serials map[string]pki.Serial, err error) {
-	if max(len(report.Trusts), len(report.Certificates), len(report.Health)) > mostEntries {
-		return nil, problem.New(problem.Invalid, "a report has at most %d entries in each of trusts, certificates and health", mostEntries)
+	if max(len(report.Trusts), len(report.Certificates), len(report.Health), len(report.Programs)) > mostEntries {
+		return nil, problem.New(problem.Invalid, "a report has at most %d entries in each of trusts, certificates, health and programs", mostEntries)
 	}
 	if err := policy.CheckText("agent", report.Agent, 100); err != nil {
 		return nil, err
@@ -81,71 +80,51 @@ func normaliseReport(report *openapi.Report) (serials map[string]pki.Serial, err
 		}
 		health[service] = healthy
 	}
-	// A node in trouble must get its report through, so its problems are tidied and never refused.
-	report.Health, report.Problems = health, store.Map(report.Problems[:min(len(report.Problems), mostProblems)], func(text string) string {
-		return fmt.Sprintf("%.*s", longestProblem, strings.Join(strings.FieldsFunc(text, func(r rune) bool { return r == ' ' || !unicode.IsPrint(r) }), " "))
-	})
+	for i := range report.Programs {
+		if err := normaliseProgram(&report.Programs[i]); err != nil {
+			return nil, err
+		}
+	}
+	report.Health, report.Problems = health, store.Map(report.Problems[:min(len(report.Problems), mostProblems)], tidy)
 	return serials, nil
+}
+
+func normaliseProgram(p *openapi.Program) (err error) {
+	if p.Name, err = policy.ParseLabel("program", p.Name); err != nil {
+		return err
+	}
+	restarts, prevents := map[string][]openapi.Phase{}, map[string]string{}
+	for text, phases := range p.Restarts {
+		ca, err := policy.ParseLabel("CA", text)
+		if err != nil {
+			return err
+		}
+		for _, phase := range phases {
+			if phase, err = policy.ParseChoice("phase", phase, "", openapi.PhaseStaged, openapi.PhaseActive, openapi.PhaseRetired); err != nil {
+				return err
+			}
+			restarts[ca] = append(restarts[ca], phase)
+		}
+	}
+	for text, reason := range p.Prevents {
+		ca, err := policy.ParseLabel("CA", text)
+		if err != nil {
+			return err
+		}
+		prevents[ca] = tidy(reason)
+	}
+	p.Restarts, p.Prevents, p.Warning = restarts, prevents, tidy(p.Warning)
+	return nil
+}
+
+// tidy makes a node's text one short, printable line. A node in trouble must get its report through, so such text
+// is never refused.
+func tidy(text string) string {
+	words := strings.FieldsFunc(text, func(r rune) bool { return r == ' ' || !unicode.IsPrint(r) })
+	return fmt.Sprintf("%.*s", longestProblem, strings.Join(words, " "))
 }
 
 func isKeyID(text string) bool {
 	raw, err := base64.RawURLEncoding.DecodeString(text)
 	return err == nil && len(raw) == len(pki.KeyHash{})
-}
-
-// Lease gives a node its turn to restart a service once every other member is known to be healthy, or takes the
-// turn back. Time alone never grants or ends a lease: a holder that is silent may be a member that is down.
-func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node string, request openapi.LeaseRequest) (*openapi.Lease, error) {
-	service, err := policy.ParseLabel("service", request.Service)
-	if err != nil {
-		return nil, err
-	}
-	answer := &openapi.Lease{}
-	err = r.Store.ChangeNode(ctx, by, cluster, node, func(tx *store.Tx, c *store.Cluster, n *store.Node) error {
-		lease, err := tx.Lease(ctx, service)
-		if err != nil {
-			return err
-		}
-		live := lease != nil && (lease.Granted || tx.Now.Sub(lease.AskedAt) < store.ClaimLapse)
-		switch {
-		case request.Release && (lease == nil || lease.Node != node):
-			return nil
-		case request.Release:
-			if lease.Granted {
-				tx.Record("lease.release", node, "service %s", service)
-			}
-			return tx.ReleaseLease(ctx, service)
-		case n.CutOff:
-			return store.CheckAdmitted(c, node, n)
-		case runByOthers(c, n, service):
-			return problem.New(problem.RoleNotAllowed, "node %q does not run %s, so it cannot take the turn of those that do. Give it the role, or name its service otherwise.", node, service)
-		case live && lease.Node != node:
-			answer.Holder, answer.Detail = lease.Node, fmt.Sprintf("it is node %q's turn to restart %s", lease.Node, service)
-			return nil
-		case live && lease.Granted:
-			answer.Holder, answer.Granted = node, true
-			return nil
-		}
-		unproven, err := tx.ClaimLease(ctx, service, node, !live)
-		if err != nil {
-			return err
-		}
-		// What the caller saw before its claim may predate another's restart, so it counts from the second call.
-		answer.Holder, answer.WaitingFor = node, slices.DeleteFunc(unproven, func(member string) bool { return live && slices.Contains(request.SeenHealthy, member) })
-		if len(answer.WaitingFor) > 0 {
-			answer.Detail = fmt.Sprintf("%s is not known to be healthy on: %s. Delete any node that has left for good.", service, policy.Summary(answer.WaitingFor))
-			return nil
-		}
-		answer.Granted = true
-		tx.Record("lease.grant", node, "service %s", service)
-		return tx.GrantLease(ctx, service)
-	})
-	return answer, err
-}
-
-// runByOthers keeps a worker from holding the turn of etcd or the API server, which would stop their renewals.
-// An etcd member may hold both, since the API servers must stay up while it restarts.
-func runByOthers(c *store.Cluster, n *store.Node, service string) bool {
-	role := map[string]string{"etcd": openapi.Etcd, "apiserver": openapi.ControlPlane}[service]
-	return !n.Has(role, openapi.Etcd) && slices.ContainsFunc(c.Members, func(m *store.Node) bool { return m.Has(role) })
 }

@@ -131,7 +131,15 @@ func (s *Service) Complete(ctx context.Context, by store.Actor, cluster, name st
 		var cross []*x509.Certificate
 		changed := states{g.Number: openapi.GenerationStateActive}
 		if ca.Rotation.Running() {
-			r, changed = advance(*ca.Rotation, tx.Now)
+			// Days may have passed since the start checked this.
+			evidence, err := tx.Evidence(ctx, c, ca)
+			if err != nil {
+				return err
+			}
+			if refusals := checkPrograms(ca, evidence, ca.Rotation.Compromised); len(refusals) > 0 {
+				return refusals[0]
+			}
+			r, changed = advance(ca, tx.Now)
 			if cross, err = s.admit(ctx, tx, c, r, ca.Generation(r.From), chain); err != nil {
 				return err
 			}

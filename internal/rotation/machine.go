@@ -23,7 +23,8 @@ const (
 type states = map[int]openapi.GenerationState
 
 // advance returns the rotation after its next step.
-func advance(r store.Rotation, now time.Time) (*store.Rotation, states) {
+func advance(ca *store.CA, now time.Time) (*store.Rotation, states) {
+	r := *ca.Rotation
 	r.PhaseSince = now
 	switch r.Phase {
 	case openapi.PhasePending:
@@ -34,21 +35,43 @@ func advance(r store.Rotation, now time.Time) (*store.Rotation, states) {
 		return &r, states{r.To: openapi.GenerationStateActive, r.From: openapi.GenerationStateRetiring}
 	case openapi.PhaseActive:
 		r.Phase = openapi.PhaseRetired
-		return &r, states{r.From: openapi.GenerationStateRetired}
+		retired := states{}
+		for _, g := range retiring(ca) {
+			retired[g.Number] = openapi.GenerationStateRetired
+		}
+		return &r, retired
 	}
 	r.Phase = openapi.PhaseDone
 	return &r, nil
 }
 
 // abort drops a generation that has signed nothing.
-func abort(r store.Rotation, now time.Time) (*store.Rotation, states) {
+func abort(ca *store.CA, now time.Time) (*store.Rotation, states) {
+	r := *ca.Rotation
+	dropped := states{r.To: openapi.GenerationStateRetired}
 	r.Phase, r.PhaseSince = openapi.PhaseAborted, now
-	return &r, states{r.To: openapi.GenerationStateRetired}
+	// An earlier rotation of the service-account key has yet to drop its old key, and goes on from where it was.
+	if earlier := retiring(ca); len(earlier) > 0 {
+		from := earlier[len(earlier)-1]
+		r.Phase, r.From, r.To, r.Compromised, r.Together = openapi.PhaseActive, from.Number, r.From, from.Compromised, false
+	}
+	return &r, dropped
+}
+
+// retiring lists the generations that are trusted and no longer sign. Only service-account keys can have several.
+func retiring(ca *store.CA) []*store.Generation {
+	return slices.DeleteFunc(ca.Trusted(), func(g *store.Generation) bool { return g.State != openapi.GenerationStateRetiring })
+}
+
+// awaitsOldTokens reports whether this is a rotation of the service-account key in which the new key signs.
+func awaitsOldTokens(ca *store.CA) bool {
+	return ca.Name == policy.ServiceAccount && ca.Rotation.Running() && ca.Rotation.Phase == openapi.PhaseActive
 }
 
 // rollBack swaps the generations' parts. Every node still trusts both, and the new one has leaves in use, so it
 // must leave by the same steps.
-func rollBack(r store.Rotation, now time.Time) (*store.Rotation, states) {
+func rollBack(ca *store.CA, now time.Time) (*store.Rotation, states) {
+	r := *ca.Rotation
 	r.From, r.To, r.RolledBack, r.PhaseSince = r.To, r.From, !r.RolledBack, now
 	return &r, states{r.To: openapi.GenerationStateActive, r.From: openapi.GenerationStateRetiring}
 }
@@ -70,7 +93,7 @@ func (q inquiry) manual() bool {
 	if r.Phase != openapi.PhaseStaged && r.Phase != openapi.PhaseActive {
 		return false
 	}
-	return r.Manual || q.system || q.ca.Name == policy.ServiceAccount && r.Phase == openapi.PhaseActive
+	return r.Manual || q.system || awaitsOldTokens(q.ca)
 }
 
 // progress is how far the present step is.
@@ -95,6 +118,9 @@ func (q inquiry) progress() progress {
 	var stuck, slow []openapi.Blocker
 	for _, w := range q.evidence.Nodes {
 		reason := goal.unmet(w)
+		if reason == "" && !r.Compromised {
+			reason = unhealthy(w, q.ca.Name)
+		}
 		silent := q.now.Sub(w.ReportedAt) > store.SilentAfter
 		switch {
 		case reason == "":
@@ -123,6 +149,16 @@ func (q inquiry) progress() progress {
 	}
 	p.blockers = p.blockers[:min(len(p.blockers), namedBlockers)]
 	return p
+}
+
+// unhealthy names a program of the node that the CA's rotation restarts and that does not work, or returns "".
+func unhealthy(w *store.Witness, ca string) string {
+	for _, p := range w.Programs {
+		if !p.Healthy && len(p.Restarts[ca]) > 0 {
+			return "its " + p.Name + " is not healthy"
+		}
+	}
+	return ""
 }
 
 func aside(w *store.Witness, silent bool) string {

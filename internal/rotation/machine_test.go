@@ -93,7 +93,7 @@ func (w *world) proceed() {
 		evidence.Nodes = append(evidence.Nodes, witness)
 	}
 	if w.ca.Rotation.Running() && (inquiry{ca: w.ca, evidence: evidence, now: w.now}).progress().blocked == 0 {
-		if w.apply(advance(*w.ca.Rotation, w.now)); !w.ca.Rotation.Running() {
+		if w.apply(advance(w.ca, w.now)); !w.ca.Rotation.Running() {
 			w.done++
 		}
 	}
@@ -122,10 +122,10 @@ func (w *world) actions() map[string]func(*rapid.T) {
 			}
 		}
 	}
-	inPhase := func(phase openapi.Phase, step func(store.Rotation, time.Time) (*store.Rotation, states)) func(*rapid.T) {
+	inPhase := func(phase openapi.Phase, step func(*store.CA, time.Time) (*store.Rotation, states)) func(*rapid.T) {
 		return func(t *rapid.T) {
 			if r := w.ca.Rotation; r != nil && r.Phase == phase && rapid.IntRange(0, 3).Draw(t, "dare") == 3 {
-				w.apply(step(*r, w.now))
+				w.apply(step(w.ca, w.now))
 			}
 		}
 	}

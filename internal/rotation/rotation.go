@@ -3,10 +3,8 @@ package rotation
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
-	"time"
 
 	"caserver/internal/pki"
 	"caserver/internal/policy"
@@ -99,6 +97,9 @@ func next(q inquiry, p progress) string {
 	case openapi.PhaseActive:
 		wait, then = fmt.Sprintf("every holder uses generation %d", r.To), fmt.Sprintf("generation %d is retired and its key destroyed", r.From)
 		if keys {
+			if len(retiring(q.ca)) > 1 {
+				then += ", with the earlier ones that are still trusted"
+			}
 			then += ", which ends every token that it signed, so first replace Secret-based and other long-lived tokens"
 		}
 	default:
@@ -158,15 +159,20 @@ func (s *Service) Advance(ctx context.Context, by store.Actor, cluster, name str
 }
 
 func describeBlockers(p progress, most int) string {
-	named := store.Map(p.blockers[:min(most, len(p.blockers))], func(b openapi.Blocker) string { return fmt.Sprintf("%s (%s)", b.Name, b.Reason) })
-	if more := p.blocked - len(named); more > 0 {
+	return "the step is blocked by " + listHolders(p.blockers[:min(most, len(p.blockers))], p.blocked)
+}
+
+// listHolders names the first of count holders, each with its reason.
+func listHolders(first []openapi.Blocker, count int) string {
+	named := store.Map(first, func(b openapi.Blocker) string { return fmt.Sprintf("%s (%s)", b.Name, b.Reason) })
+	if more := count - len(named); more > 0 {
 		named = append(named, fmt.Sprintf("%d more", more))
 	}
-	return "the step is blocked by " + strings.Join(named, ", ")
+	return strings.Join(named, ", ")
 }
 
 func takeStep(ctx context.Context, tx *store.Tx, ca *store.CA, p progress) error {
-	r, changed := advance(*ca.Rotation, tx.Now)
+	r, changed := advance(ca, tx.Now)
 	if to := ca.Generation(r.To); r.Phase == openapi.PhaseActive && len(to.Chain) > 0 && !policy.ChainEnd(to.Chain).After(tx.Now) {
 		return problem.New(problem.CAUnusable, "generation %d has expired while staged. Abort the rotation and start another.", r.To)
 	}
@@ -187,8 +193,8 @@ func (s *Service) Abort(ctx context.Context, by store.Actor, cluster, name strin
 		case openapi.PhaseRetired:
 			return errRetired
 		}
-		r, changed := abort(*ca.Rotation, tx.Now)
-		tx.Record("rotation.abort", name, "generation %d is dropped", r.To)
+		r, changed := abort(ca, tx.Now)
+		tx.Record("rotation.abort", name, "generation %d is dropped", ca.Rotation.To)
 		return tx.SaveRotation(ctx, ca, r, changed)
 	})
 }
@@ -206,54 +212,8 @@ func (s *Service) RollBack(ctx context.Context, by store.Actor, cluster, name st
 		case old.Compromised || len(old.Chain) > 0 && !policy.ChainEnd(old.Chain).After(tx.Now):
 			return problem.New(problem.Conflict, "generation %d is compromised or has expired, so it must not sign again. Finish this rotation, and start another.", old.Number)
 		}
-		r, changed := rollBack(*ca.Rotation, tx.Now)
+		r, changed := rollBack(ca, tx.Now)
 		tx.Record("rotation.rollback", name, "generation %d signs again", r.To)
 		return tx.SaveRotation(ctx, ca, r, changed)
-	})
-}
-
-// Proceed takes every automatic step that the evidence allows. Of several replicas one does so in each period.
-func (s *Service) Proceed(ctx context.Context, period time.Duration) error {
-	clusters, err := s.Store.RotatingClusters(ctx)
-	if err != nil || len(clusters) == 0 {
-		return err
-	}
-	if mine, err := s.Store.TakeTurn(ctx, "rotation", period); !mine {
-		return err
-	}
-	var failures []error
-	for _, c := range clusters {
-		for _, ca := range c.CAs {
-			// The first look is without the lock, which signing needs.
-			ready, err := s.ready(ctx, &s.Store.Reader, c, ca)
-			if ready {
-				err = s.proceed(ctx, c.Name, ca.Name)
-			}
-			if !problem.IsRefusal(err) {
-				failures = append(failures, err)
-			}
-		}
-	}
-	return errors.Join(failures...)
-}
-
-func (s *Service) ready(ctx context.Context, r *store.Reader, c *store.Cluster, ca *store.CA) (bool, error) {
-	if !ca.Rotation.Running() || ca.Rotation.Phase == openapi.PhasePending || (inquiry{ca: ca, system: c.Name == policy.SystemCluster}).manual() {
-		return false, nil
-	}
-	q, err := s.inquire(ctx, r, c, ca)
-	return err == nil && q.progress().blocked == 0, err
-}
-
-func (s *Service) proceed(ctx context.Context, cluster, name string) error {
-	return s.Store.Change(ctx, store.Service, cluster, func(tx *store.Tx, c *store.Cluster) error {
-		ca, err := c.CA(name)
-		if err != nil {
-			return err
-		}
-		if ready, err := s.ready(ctx, &tx.Reader, c, ca); !ready {
-			return err
-		}
-		return takeStep(ctx, tx, ca, progress{})
 	})
 }

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -29,60 +30,140 @@ func (s *Service) Start(ctx context.Context, by store.Actor, cluster, name strin
 }
 
 func (s *Service) start(ctx context.Context, by store.Actor, cluster, name string, spec openapi.RotationSpec) error {
+	c, change, err := s.proposeOne(ctx, cluster, name, spec)
+	if err != nil {
+		return err
+	}
+	return s.begin(ctx, by, c, change)
+}
+
+// Plan makes the checks of Start, says what the rotation would do, and changes nothing.
+func (s *Service) Plan(ctx context.Context, by store.Actor, cluster, name string, spec openapi.RotationSpec) (*openapi.RotationPlan, error) {
+	c, change, err := s.proposeOne(ctx, cluster, name, spec)
+	if err != nil {
+		return nil, err
+	}
+	return s.rehearse(ctx, by, c, change)
+}
+
+// A proposal is one CA's rotation before it starts: the generation that goes, and the key of the one that comes.
+type proposal struct {
+	ca        *store.CA
+	old       *store.Generation
+	authority signer.Authority
+	spec      openapi.RotationSpec
+}
+
+func (p proposal) keepsKey() bool { return pki.SameKey(p.old.PublicKey, p.authority.Key.Public()) }
+
+func (s *Service) proposeOne(ctx context.Context, cluster, name string, spec openapi.RotationSpec) (*store.Cluster, proposal, error) {
 	c, ca, err := s.find(ctx, cluster, name)
 	if err != nil {
-		return err
+		return nil, proposal{}, err
 	}
-	old, err := checkIdle(c, ca)
+	p, err := s.propose(c, ca, spec)
+	return c, p, err
+}
+
+func (s *Service) propose(c *store.Cluster, ca *store.CA, spec openapi.RotationSpec) (p proposal, err error) {
+	p = proposal{ca: ca, spec: spec}
+	if p.old, err = checkIdle(c, ca); err == nil {
+		p.authority, err = s.prepare(c, ca.Name, p.old, spec)
+	}
+	return p, err
+}
+
+// begin starts all the rotations or none.
+func (s *Service) begin(ctx context.Context, by store.Actor, c *store.Cluster, proposals ...proposal) error {
+	f, err := s.forecast(ctx, c, proposals)
 	if err != nil {
 		return err
 	}
-	authority, err := s.prepare(c, name, old, spec)
-	if err != nil {
-		return err
+	if len(f.refusals) > 0 {
+		return f.refusals[0]
 	}
-	return s.Store.Change(ctx, by, cluster, func(tx *store.Tx, c *store.Cluster) error {
-		ca, err := c.CA(name)
-		if err != nil {
-			return err
+	return s.Store.Change(ctx, by, c.Name, func(tx *store.Tx, c *store.Cluster) error {
+		for _, p := range proposals {
+			if _, err := s.stage(ctx, tx, c, p, len(proposals) > 1, f.summary()); err != nil {
+				return err
+			}
 		}
-		if active, err := checkIdle(c, ca); err != nil || active.ID != old.ID {
-			return cmp.Or(err, problem.New(problem.Conflict, "CA %q was rotated meanwhile. Look at it, and start again if need be.", name))
-		}
-		g := &store.Generation{Cluster: cluster, CA: name, Number: len(ca.Generations) + 1, State: openapi.GenerationStateStaged}
-		if err := s.Signer.Equip(ctx, tx, g, authority); err != nil {
-			return err
-		}
-		r := &store.Rotation{
-			Mode: openapi.RotationModeReplace, Phase: openapi.PhaseStaged, From: old.Number, To: g.Number,
-			Manual: spec.Manual, Compromised: spec.Compromised, StartedAt: tx.Now, PhaseSince: tx.Now,
-		}
-		if g.KeyHash == old.KeyHash {
-			r.Mode = openapi.RotationModeRenew
-		}
-		if r.Warnings, err = consequences(r, old, g, spec.Acknowledge, tx.Now); err != nil {
-			return err
-		}
-		if err := checkKeyIsFree(c, g); err != nil {
-			return err
-		}
-		if authority.External {
-			r.Phase, g.State = openapi.PhasePending, openapi.GenerationStatePending
-		} else if g.Cross, err = s.admit(ctx, tx, c, r, old, g.Chain); err != nil {
-			return err
-		}
-		if err := tx.AddGeneration(ctx, g); err != nil {
-			return err
-		}
-		tx.Record("rotation.start", name, "%s generation %d by %d (%s), phase %s, compromised: %t", r.Mode, r.From, r.To, pki.KeyType(g.PublicKey), r.Phase, r.Compromised)
-		return tx.SaveRotation(ctx, ca, r, nil)
+		return nil
 	})
+}
+
+var errRehearsed = problem.New(problem.Conflict, "the rehearsal is over")
+
+// rehearse takes the steps of begin in a transaction that it rolls back, so the two cannot come to differ.
+func (s *Service) rehearse(ctx context.Context, by store.Actor, c *store.Cluster, proposals ...proposal) (*openapi.RotationPlan, error) {
+	f, err := s.forecast(ctx, c, proposals)
+	if err != nil {
+		return nil, err
+	}
+	err = s.Store.Change(ctx, by, c.Name, func(tx *store.Tx, c *store.Cluster) error {
+		for _, p := range proposals {
+			switch r, err := s.stage(ctx, tx, c, p, len(proposals) > 1, nil); {
+			case problem.IsRefusal(err):
+				f.refusals = append(f.refusals, err)
+			case err != nil:
+				return err
+			default:
+				f.warn(r.Warnings...)
+			}
+		}
+		return errRehearsed
+	})
+	if !errors.Is(err, errRehearsed) {
+		return nil, err
+	}
+	return f.describe(), nil
+}
+
+// stage stores the new generation, and the rotation to it.
+func (s *Service) stage(ctx context.Context, tx *store.Tx, c *store.Cluster, p proposal, together bool, warnings []string) (*store.Rotation, error) {
+	name, old := p.ca.Name, p.old
+	ca, err := c.CA(name)
+	if err != nil {
+		return nil, err
+	}
+	if active, err := checkIdle(c, ca); err != nil || active.ID != old.ID {
+		return nil, cmp.Or(err, problem.New(problem.Conflict, "CA %q was rotated meanwhile. Look at it, and start again if need be.", name))
+	}
+	g := &store.Generation{Cluster: c.Name, CA: name, Number: len(ca.Generations) + 1, State: openapi.GenerationStateStaged}
+	if err := s.Signer.Equip(ctx, tx, g, p.authority); err != nil {
+		return nil, err
+	}
+	r := &store.Rotation{
+		Mode: openapi.RotationModeReplace, Phase: openapi.PhaseStaged, From: old.Number, To: g.Number,
+		Manual: p.spec.Manual, Compromised: p.spec.Compromised, Together: together, StartedAt: tx.Now, PhaseSince: tx.Now,
+	}
+	if p.keepsKey() {
+		r.Mode = openapi.RotationModeRenew
+	}
+	if r.Warnings, err = consequences(r, old, g, p.spec.Acknowledge, tx.Now); err != nil {
+		return nil, err
+	}
+	r.Warnings = append(r.Warnings, warnings...)
+	if err := checkKeyIsFree(c, g); err != nil {
+		return nil, err
+	}
+	if p.authority.External {
+		r.Phase, g.State = openapi.PhasePending, openapi.GenerationStatePending
+	} else if g.Cross, err = s.admit(ctx, tx, c, r, old, g.Chain); err != nil {
+		return nil, err
+	}
+	if err := tx.AddGeneration(ctx, g); err != nil {
+		return nil, err
+	}
+	tx.Record("rotation.start", name, "%s generation %d by %d (%s), phase %s, compromised: %t", r.Mode, r.From, r.To, pki.KeyType(g.PublicKey), r.Phase, r.Compromised)
+	return r, tx.SaveRotation(ctx, ca, r, nil)
 }
 
 // checkIdle returns the active generation of a CA that may start rotating.
 func checkIdle(c *store.Cluster, ca *store.CA) (*store.Generation, error) {
 	switch {
-	case ca.Rotation.Running():
+	// Old service-account keys stay trusted for as long as an operator wants, which must not stop the next rotation.
+	case ca.Rotation.Running() && !awaitsOldTokens(ca):
 		return nil, problem.New(problem.Conflict, "CA %q is already rotating, in phase %s. Let that finish, force it on, or abort it.", ca.Name, ca.Rotation.Phase)
 	case c.NodesUnconfirmed:
 		return nil, problem.New(problem.RotationBlocked, "cluster %q was imported without its node list, and a rotation would strand any node that is missing. Give or confirm the list with: caserver cluster import-nodes %s", c.Name, c.Name)

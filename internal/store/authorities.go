@@ -57,9 +57,11 @@ type Rotation struct {
 	Manual      bool                 `json:"manual,omitempty"`
 	Compromised bool                 `json:"compromised,omitempty"`
 	RolledBack  bool                 `json:"rolled_back,omitempty"`
-	Warnings    []string             `json:"warnings,omitempty"`
-	StartedAt   time.Time            `json:"started_at"`
-	PhaseSince  time.Time            `json:"phase_since"`
+	// Together marks the rotations of a cluster that started at the same moment, and step together.
+	Together   bool      `json:"together,omitempty"`
+	Warnings   []string  `json:"warnings,omitempty"`
+	StartedAt  time.Time `json:"started_at"`
+	PhaseSince time.Time `json:"phase_since"`
 }
 
 // Running reports whether there is a rotation that has not ended.

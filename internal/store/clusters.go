@@ -251,7 +251,7 @@ func (tx *Tx) DeleteCluster(ctx context.Context) error {
 	batch.Queue("UPDATE generations SET state = 'retired', sealed_key = NULL, master_key_id = NULL WHERE ca_id IN (SELECT id FROM cas WHERE cluster_id = $1)", tx.clusterID)
 	batch.Queue("DELETE FROM crls WHERE ca_id IN (SELECT id FROM cas WHERE cluster_id = $1)", tx.clusterID)
 	batch.Queue("DELETE FROM superseded WHERE cluster_id = $1 AND "+anyKind, tx.clusterID)
-	for _, table := range []string{"profiles", "nodes", "node_names", "reports", "leases", "tokens", "holders", "requests"} {
+	for _, table := range []string{"profiles", "nodes", "node_names", "reports", "leases", "waves", "tokens", "holders", "requests"} {
 		batch.Queue("DELETE FROM "+table+" WHERE cluster_id = $1", tx.clusterID)
 	}
 	return tx.revise(ctx, &batch)

@@ -34,7 +34,10 @@ type Witness struct {
 	Trusts       []string
 	SigningKeyID string
 	Problem      string
-	Leaves       []Leaf
+	// Resident says that an agent stays running on the node.
+	Resident bool
+	Programs []Program
+	Leaves   []Leaf
 }
 
 // A Leaf is a profile of the CA that a node holds or reports an unexpired certificate for.
@@ -54,6 +57,27 @@ type Straggler struct{ Holder, Profile string }
 
 // Evidence gathers the evidence about a CA. That of the system cluster's comes from every node that ever reported.
 func (r *Reader) Evidence(ctx context.Context, c *Cluster, ca *CA) (*Evidence, error) {
+	return r.evidence(ctx, c, ca, false)
+}
+
+// EvidenceForReplacement is Evidence as it would be if the active key had just been replaced.
+func (r *Reader) EvidenceForReplacement(ctx context.Context, c *Cluster, ca *CA) (*Evidence, error) {
+	return r.evidence(ctx, c, ca, true)
+}
+
+// UnwatchedHolders counts the holders of a CA's valid certificates that no rotation waits for, and names the first.
+func (r *Reader) UnwatchedHolders(ctx context.Context, c *Cluster, ca *CA) (named []Straggler, count int, err error) {
+	named, err = all(ctx, r, func(row pgx.CollectableRow) (s Straggler, err error) {
+		err = row.Scan(&s.Holder, &s.Profile, &count)
+		return s, err
+	}, `
+		SELECT holder, profile, count(*) OVER () FROM holders
+		WHERE cluster_id = $1 AND profile = ANY($2) AND generation_id = ANY($3) AND not_after > $4 ORDER BY holder LIMIT $5`,
+		c.ID, policy.Unwatched, ca.Lineage(ca.Trusted()...), r.store.Now(), NamedHolders)
+	return named, count, err
+}
+
+func (r *Reader) evidence(ctx context.Context, c *Cluster, ca *CA, replaced bool) (*Evidence, error) {
 	fingerprints, profiles, generations := []string{}, []string{}, ca.Lineage(ca.Generations...)
 	for _, g := range ca.Generations {
 		fingerprints = append(fingerprints, g.Fingerprint())
@@ -65,7 +89,7 @@ func (r *Reader) Evidence(ctx context.Context, c *Cluster, ca *CA) (*Evidence, e
 		}
 	}
 	current := []int64{}
-	if active, err := ca.Active(); err == nil {
+	if active, err := ca.Active(); err == nil && !replaced {
 		current = ca.Lineage(active)
 	}
 	e := &Evidence{Others: map[int64]int{}}
@@ -76,8 +100,9 @@ func (r *Reader) Evidence(ctx context.Context, c *Cluster, ca *CA) (*Evidence, e
 		var w Witness
 		var reported []string
 		var serials [][]byte
-		_, err := pgx.ForEachRow(rows, []any{&id, &w.Name, &w.Imported, &w.Roles, &at, &w.Trusts, &w.SigningKeyID, &w.Problem, &reported, &serials}, func() error {
+		_, err := pgx.ForEachRow(rows, []any{&id, &w.Name, &w.Imported, &w.Roles, &at, &w.Trusts, &w.SigningKeyID, &w.Problem, &reported, &serials, &w.Resident, &w.Programs}, func() error {
 			node := w
+			w.Programs = nil
 			node.ReportedAt = utc(at)
 			node.Trusts = slices.DeleteFunc(node.Trusts, func(f string) bool { return !slices.Contains(fingerprints, f) })
 			for i, profile := range reported {
@@ -93,16 +118,17 @@ func (r *Reader) Evidence(ctx context.Context, c *Cluster, ca *CA) (*Evidence, e
 
 	var batch pgx.Batch
 	switch {
-	case c.Name == policy.SystemCluster && len(ca.Generations) == 1:
+	case c.Name == policy.SystemCluster && len(ca.Generations) == 1 && !replaced:
 		// The whole fleet's reports say nothing about a CA that was never rotated.
 	case c.Name == policy.SystemCluster:
 		// No node holds a certificate of this CA, so only what each trusts is read.
 		batch.Queue(`
 			SELECT n.id, k.name || '/' || n.name, false, NULL::text[], r.reported_at, ARRAY(SELECT f FROM unnest($1::text[]) f WHERE f = ANY(r.trusts)), '',
-				coalesce(r.problems[1], ''), NULL::text[], NULL::bytea[]
+				coalesce(r.problems[1], ''), NULL::text[], NULL::bytea[], r.agent <> '', NULL::jsonb
 			FROM reports r JOIN nodes n ON n.id = r.node_id JOIN clusters k ON k.id = n.cluster_id`, fingerprints).Query(scanWitnesses)
 	default:
-		const report = "n.imported, n.roles, r.reported_at, r.trusts, coalesce(r.signing_key_id, ''), coalesce(r.problems[1], ''), r.profiles, r.serials"
+		const report = "n.imported, n.roles, r.reported_at, r.trusts, coalesce(r.signing_key_id, ''), coalesce(r.problems[1], ''), r.profiles, r.serials, " +
+			"coalesce(r.agent <> '', false), r.programs"
 		if ca.Name == policy.ServiceAccount {
 			roles = policy.ServiceAccountRoles
 		}
@@ -149,7 +175,7 @@ func (r *Reader) Evidence(ctx context.Context, c *Cluster, ca *CA) (*Evidence, e
 		_, err := pgx.ForEachRow(rows, []any{&id, &count}, func() error { e.Others[id] += count; return nil })
 		return err
 	})
-	if ca.Rotation.Running() {
+	if ca.Rotation.Running() || replaced {
 		batch.Queue("SELECT holder, h.profile"+ofOthers+" AND generation_id <> ALL($7) ORDER BY holder LIMIT $8", append(args, current, NamedHolders)...).Query(func(rows pgx.Rows) (err error) {
 			e.Stragglers, err = pgx.AppendRows(e.Stragglers, rows, pgx.RowToStructByPos[Straggler])
 			return err

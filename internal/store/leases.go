@@ -7,10 +7,10 @@ import (
 	"github.com/jackc/pgx/v5"
 )
 
-// ClaimLapse is how long a claim on the next turn lasts without being repeated. A granted lease never lapses.
+// ClaimLapse is how long a claim on a lease lasts without being repeated. A granted lease never lapses.
 const ClaimLapse = 30 * time.Second
 
-// A Lease is the next or present turn to restart a service.
+// A Lease is the right to restart a service, or the claim to it.
 type Lease struct {
 	Node    string
 	Granted bool
@@ -21,7 +21,7 @@ type Lease struct {
 const isMember = `CASE l.service WHEN 'etcd' THEN 'etcd' = ANY(n.roles) WHEN 'apiserver' THEN 'control-plane' = ANY(n.roles)
 	ELSE (SELECT m.health ? l.service FROM reports m WHERE m.node_id = n.id) END`
 
-// Lease returns nil if nobody holds or claims the service's turn.
+// Lease returns nil if nobody holds or claims the service's lease.
 func (tx *Tx) Lease(ctx context.Context, service string) (*Lease, error) {
 	return first(ctx, &tx.Reader, pgx.RowToAddrOfStructByPos[Lease], "SELECT node, granted, asked_at FROM leases WHERE cluster_id = $1 AND service = $2", tx.clusterID, service)
 }

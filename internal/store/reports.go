@@ -22,7 +22,18 @@ type ReportedNode struct {
 	ReportedAt time.Time
 }
 
-const selectReportedNodes = selectNodes + `, r.reported_at, coalesce(r.agent, ''), r.trusts, r.profiles, r.serials, coalesce(r.signing_key_id, ''), r.health, r.problems
+// A Program reads a node's files. Its JSON form is what the database stores.
+type Program struct {
+	Healthy bool   `json:"healthy"`
+	Name    string `json:"name"`
+	// Prevents says, by CA, why a rotation would break the program.
+	Prevents map[string]string `json:"prevents,omitempty"`
+	// Restarts lists, by CA, the phases of a rotation in which it restarts.
+	Restarts map[string][]openapi.Phase `json:"restarts,omitempty"`
+	Warning  string                     `json:"warning,omitempty"`
+}
+
+const selectReportedNodes = selectNodes + `, r.reported_at, coalesce(r.agent, ''), r.trusts, r.profiles, r.serials, coalesce(r.signing_key_id, ''), r.health, r.problems, r.programs
 	FROM nodes n LEFT JOIN reports r ON r.node_id = n.id `
 
 func scanReportedNode(row pgx.CollectableRow) (n ReportedNode, err error) {
@@ -30,7 +41,11 @@ func scanReportedNode(row pgx.CollectableRow) (n ReportedNode, err error) {
 	var at *time.Time
 	var profiles []string
 	var serials [][]byte
-	n.Node, err = scanNodeAnd(row, &at, &report.Agent, &report.Trusts, &profiles, &serials, &report.SigningKeyID, &report.Health, &report.Problems)
+	var programs []Program
+	n.Node, err = scanNodeAnd(row, &at, &report.Agent, &report.Trusts, &profiles, &serials, &report.SigningKeyID, &report.Health, &report.Problems, &programs)
+	for _, p := range programs {
+		report.Programs = append(report.Programs, openapi.Program(p))
+	}
 	for i, profile := range profiles {
 		report.Certificates[profile] = pki.Serial(serials[i]).String()
 	}
@@ -94,12 +109,13 @@ func (s *Store) SaveReport(ctx context.Context, by Remembered, c *Cluster, node 
 	// the next, and any step taken on it is a durable commit that makes it durable too.
 	batch.Queue("SET LOCAL synchronous_commit = off")
 	batch.Queue(`
-		INSERT INTO reports (node_id, cluster_id, reported_at, received_at, agent, trusts, profiles, serials, signing_key_id, health, problems)
-		SELECT id, $1, $3, now(), $4, $5, $6, $7, $8, coalesce($9::jsonb, '{}'), $10 FROM nodes WHERE cluster_id = $1 AND name = $2 AND NOT cut_off
+		INSERT INTO reports (node_id, cluster_id, reported_at, received_at, agent, trusts, profiles, serials, signing_key_id, health, problems, programs)
+		SELECT id, $1, $3, now(), $4, $5, $6, $7, $8, coalesce($9::jsonb, '{}'), $10, $13 FROM nodes WHERE cluster_id = $1 AND name = $2 AND NOT cut_off
 			AND `+confirmed("$1", 11)+`
 		ON CONFLICT (node_id) DO UPDATE SET reported_at = $3, received_at = now(), agent = $4, trusts = $5, profiles = $6, serials = $7,
-			signing_key_id = $8, health = excluded.health, problems = $10`,
+			signing_key_id = $8, health = excluded.health, problems = $10, programs = $13`,
 		c.ID, node, s.Now(), report.Agent, list(report.Trusts), profiles, inUse, report.SigningKeyID, report.Health, list(report.Problems), []byte(by.Serial), by.ClusterRevision,
+		list(Map(report.Programs, func(p openapi.Program) Program { return Program(p) })),
 	).Exec(func(tag pgconn.CommandTag) error {
 		saved = tag.RowsAffected() == 1
 		return nil

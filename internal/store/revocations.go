@@ -64,6 +64,7 @@ func (tx *Tx) CutOff(ctx context.Context, c *Cluster, n *Node, reason pki.Reason
 	})
 	batch.Queue("DELETE FROM reports WHERE node_id = $1", n.ID)
 	batch.Queue("DELETE FROM leases WHERE cluster_id = $1 AND node = $2", c.ID, n.Name)
+	batch.Queue("DELETE FROM waves WHERE cluster_id = $1 AND node = $2", c.ID, n.Name)
 	batch.Queue("UPDATE requests SET state = 'denied', decided_by = $3, denial = 'the node was cut off' WHERE cluster_id = $1 AND state = 'pending' AND holder = $2 AND expires_at > $4",
 		c.ID, n.Name, tx.by.Name, tx.Now)
 	if err := tx.sendNodeChange(ctx, c, n, &batch, false); err != nil {

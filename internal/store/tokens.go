@@ -86,3 +86,12 @@ func (tx *Tx) DeleteToken(ctx context.Context, id string) error {
 	_, err := tx.exec(ctx, "DELETE FROM tokens WHERE id = $1", id)
 	return err
 }
+
+// DeleteSignerTokens revokes the kube-signer tokens that a node made for itself.
+func (tx *Tx) DeleteSignerTokens(ctx context.Context, n *Node) error {
+	ids, err := all(ctx, &tx.Reader, pgx.RowTo[string], "DELETE FROM tokens WHERE node_id = $1 AND role = $2 RETURNING id", n.ID, openapi.RoleKubeSigner)
+	for _, id := range ids {
+		tx.Record("token.revoke", id, "role %s, node %s", openapi.RoleKubeSigner, n.Name)
+	}
+	return err
+}

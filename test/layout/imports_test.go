@@ -23,13 +23,16 @@ var layers = [][]string{
 	{"agent", "kubesigner"},
 	{"kubeadm", "client"},
 	{"pki", "problem", "localpg"},
-	{"openapi", "migrations"},
+	{"openapi", "migrations", "deployments"},
 }
 
 // onlyIn says which packages may import a library, or a package of ours, directly.
 var onlyIn = map[string][]string{
 	"github.com/jackc/pgx": {"store", "localpg"},
-	"k8s.io/":              {"kubesigner", "cmd/kube-signer"},
+	"k8s.io/cri-api":       {"agent"},
+	"k8s.io/api":           {"kubesigner"},
+	"k8s.io/client-go":     {"kubesigner"},
+	"k8s.io/klog":          {"kubesigner", "cmd/kube-signer"},
 	"caserver/client":      {"cli", "agent", "kubeadm", "kubesigner"},
 }
 

@@ -14,6 +14,8 @@ type machine struct {
 	node   string
 	leaves map[string]*leaf
 	roots  map[string][]*x509.Certificate
+	// programs are what it says that it runs.
+	programs []openapi.Program
 }
 
 // boot enrols a registered node, and lets it catch up.
@@ -28,7 +30,7 @@ func (m *machine) catchUp() {
 	t := m.t
 	t.Helper()
 	assignment := must(m.GetAssignment(ctx, m.name, m.node))(t)
-	report := openapi.Report{Agent: "simulated", Certificates: map[string]string{}}
+	report := openapi.Report{Agent: "simulated", Certificates: map[string]string{}, Programs: m.programs}
 	for _, ca := range append(assignment.CAs, openapi.AssignedCA{Name: "serving", Bundle: assignment.Trust}) {
 		m.roots[ca.Name] = certificates(t, ca.Bundle)
 		report.Trusts = append(report.Trusts, each(m.roots[ca.Name], fingerprint)...)

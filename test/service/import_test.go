@@ -65,6 +65,8 @@ func TestAnImportedClusterKeepsItsKeysAndCertificates(t *testing.T) {
 	more := openapi.NodeImport{Nodes: []openapi.ImportedNode{holding("w1", old), {Name: "cp1", IPs: []string{"192.0.2.10"}, Roles: []string{}}}}
 	equal(t, "certificates added again", must(c.ImportNodes(ctx, c.name, more))(t).Certificates, 0)
 	inOrder(t, "roles kept", must(c.GetNode(ctx, c.name, "cp1"))(t).Roles, member...)
+	refused(c.StartRotation(ctx, c.name, "kubernetes", openapi.RotationSpec{}))(t, "rotation_blocked", `"cp1"`, "may still sign")
+	succeed(t, c.PostReport(ctx, c.name, "cp1", openapi.Report{}))
 	c.rotate("kubernetes", openapi.RotationSpec{Mode: openapi.RotationModeRenew})
 	c.force("kubernetes")
 	succeed(t, c.crl("kubernetes").CheckSignatureFrom(c.bundle("kubernetes")[0]))

@@ -32,7 +32,7 @@ var mayCall = map[string]string{
 		" foreign-signer foreign-kube-signer foreign-enroll foreign-node foreign-kubelet",
 
 	"GET /v1/clusters":    allReaders,
-	"GET ~":               readers + " kube-signer",
+	"GET ~":               readers + " kube-signer node worker-node",
 	"PUT ~":               adminOnly,
 	"DELETE ~":            adminOnly,
 	"POST ~/import":       adminOnly,
@@ -74,6 +74,9 @@ var mayCall = map[string]string{
 	"GET ~/cas/{ca}/generations/{generation}/crl.pem": anyone,
 	"GET ~/cas/{ca}/rotation":                         readers,
 	"POST ~/cas/{ca}/rotation":                        adminOnly,
+	"POST ~/cas/{ca}/rotation/plan":                   adminOnly,
+	"POST ~/rotation":                                 adminOnly,
+	"POST ~/rotation/plan":                            adminOnly,
 	"POST ~/cas/{ca}/rotation/advance":                adminOnly,
 	"POST ~/cas/{ca}/rotation/abort":                  adminOnly,
 	"POST ~/cas/{ca}/rotation/rollback":               adminOnly,
@@ -83,7 +86,7 @@ var mayCall = map[string]string{
 	"GET ~/service-account/jwks.json": anyone,
 
 	"GET /v1/tokens":             allOperators,
-	"POST /v1/tokens":            allOperators,
+	"POST /v1/tokens":            allOperators + " node worker-node foreign-node",
 	"DELETE /v1/tokens/{id}":     allOperators,
 	"POST /v1/tokens/self/renew": "kube-signer foreign-kube-signer",
 

@@ -10,11 +10,11 @@ import (
 	"caserver/openapi"
 )
 
-// The folder of schema 1 has a backup by that program, and what it listed for cluster prod. The backup of schema 2
-// is of the same database, once that program had restored it.
+// The folder of schema 1 has a backup by that program, and what it listed for cluster prod. Each later backup
+// is of the same database, once the program of that schema had restored it.
 func TestABackupOfAnEarlierSchemaOpensWhole(t *testing.T) {
 	t.Parallel()
-	for _, schema := range []string{"schema1", "schema2"} {
+	for _, schema := range []string{"schema1", "schema2", "schema3"} {
 		t.Run(schema, func(t *testing.T) { checkUpgrade(t, "testdata/"+schema+"/backup") })
 	}
 }

@@ -5,7 +5,9 @@ package agent_test
 import (
 	"crypto/tls"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"path/filepath"
 	"testing"
@@ -134,4 +136,12 @@ func (v vault) siblingAdministrator() tls.Certificate {
 	pair, err := tls.X509KeyPair(fmt.Appendf(nil, "%s\n%s", leaf["certificate"], chain), fmt.Append(nil, leaf["private_key"]))
 	harness.Check(v.t, err)
 	return pair
+}
+
+func wantUnauthorized(t *testing.T, client *tls.Config, n *harness.Node) {
+	t.Helper()
+	_, err := harness.Fetch(client, "GET", n.APIURL()+"/api", "")
+	if status, ok := errors.AsType[*harness.StatusError](err); !ok || status.Status != http.StatusUnauthorized {
+		t.Errorf("%s: want 401, got: %v", n.Name, err)
+	}
 }

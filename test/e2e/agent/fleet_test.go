@@ -83,15 +83,6 @@ func (f *fleet) startAgents() {
 	}
 }
 
-// startKubelet starts a kubelet that takes its certificate into its own folder, to rotate it there.
-func (f *fleet) startKubelet(n *harness.Node) *harness.Kubelet {
-	kubelet := n.NewKubelet()
-	kubelet.Args = append(kubelet.Args, "--rotate-certificates")
-	kubelet.Start()
-	f.restartWith(n, "kubelet", kubelet.Process)
-	return kubelet
-}
-
 // setLifetime changes every profile that the agents renew.
 func (f *fleet) setLifetime(ttl string) {
 	f.t.Helper()

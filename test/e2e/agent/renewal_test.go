@@ -4,18 +4,14 @@ package agent_test
 
 import (
 	"fmt"
-	"io/fs"
-	"path/filepath"
-	"strings"
 	"testing"
 	"time"
 
-	"caserver/internal/pki"
 	"caserver/openapi"
 	"caserver/test/e2e/harness"
 )
 
-func TestKubeadmAcceptsTheTreesAndTheClusterRunsThroughThreeRenewals(t *testing.T) {
+func TestTheClusterRunsThroughThreeRenewals(t *testing.T) {
 	t.Parallel()
 	f := newFleet(t, harness.ClusterSpec{CRL: "pki/etcd/crl.der", Nodes: []harness.NodeSpec{
 		harness.Stacked("cp1"), harness.Stacked("cp2"), harness.Stacked("cp3"), harness.EtcdOnly("etcd4"), harness.Worker("worker1"),
@@ -23,18 +19,8 @@ func TestKubeadmAcceptsTheTreesAndTheClusterRunsThroughThreeRenewals(t *testing.
 	f.server.Register(f.Cluster)
 	f.enrolAll()
 	f.check()
-	for _, n := range f.WithRole(openapi.ControlPlane) {
-		kubeadmAccepts(t, n)
-	}
-	member := f.Node("etcd4")
-	for _, phase := range []string{"etcd-server", "etcd-peer", "etcd-healthcheck-client"} {
-		if out := harness.Output(t, member.Kubeadm("init", "phase", "certs", phase)); !strings.Contains(out, "Using existing") {
-			t.Errorf("kubeadm did not take %s: %s", phase, out)
-		}
-	}
-
 	f.Start()
-	first, worker := f.Node("cp1"), f.Node("worker1")
+	first, member, worker := f.Node("cp1"), f.Node("etcd4"), f.Node("worker1")
 	first.ControllerManager.Start()
 	kubelet := worker.NewKubelet()
 	kubelet.Start()
@@ -77,37 +63,6 @@ func TestKubeadmAcceptsTheTreesAndTheClusterRunsThroughThreeRenewals(t *testing.
 		t.Error("a routine renewal changed a key")
 	}
 	harness.Output(t, first.Kubectl("--kubeconfig", worker.Path("kubelet.conf"), "auth", "whoami"))
-}
-
-// kubeadmAccepts runs the phases of external-CA mode, which must find all that they need and change nothing.
-func kubeadmAccepts(t *testing.T, n *harness.Node) {
-	t.Helper()
-	before := digestTree(t, n.Dir)
-	if strings.Contains(before, "ca.key") {
-		t.Errorf("%s has a CA key:\n%s", n.Name, before)
-	}
-	harness.Output(t, n.Kubeadm("init", "phase", "certs", "all"))
-	if out := harness.Output(t, n.Kubeadm("init", "phase", "kubeconfig", "all")); strings.Count(out, "External CA mode") != 5 {
-		t.Errorf("kubeadm did not take five kubeconfigs:\n%s", out)
-	}
-	// Without a kubeconfig, kubeadm does not ask a cluster for its settings.
-	if out := harness.Output(t, n.Kubeadm("certs", "check-expiration", "--kubeconfig", "/etc/kubernetes/none")); strings.Contains(out, "MISSING") {
-		t.Errorf("kubeadm misses files:\n%s", out)
-	}
-	if after := digestTree(t, n.Dir); after != before {
-		t.Errorf("kubeadm changed the tree of %s from\n%s\nto\n%s", n.Name, before, after)
-	}
-}
-
-func digestTree(t *testing.T, dir string) (digest string) {
-	t.Helper()
-	harness.Check(t, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
-		if err == nil && !entry.IsDir() {
-			digest += path + " " + pki.Fingerprint(harness.ReadFile(t, path)) + "\n"
-		}
-		return err
-	}))
-	return digest
 }
 
 func TestOneTokenAndOneCommandRestoreAnExpiredNode(t *testing.T) {

@@ -1,7 +1,7 @@
 //go:build e2e
 
-// Package deployment checks what deployments/ and make dist ship, as far as that can be done with no
-// container engine and no running systemd.
+// Package deployment checks what deployments/ and make dist ship. The units and pods themselves run in
+// test/e2e/kubeadm.
 package deployment
 
 import (
@@ -89,12 +89,11 @@ func TestAPIServerAcceptsTheManifests(t *testing.T) {
 		cp1.Apply(fmt.Sprintf(operatorKind, kind, strings.ToLower(kind)))
 	}
 	cp1.Apply(`{apiVersion: v1, kind: Namespace, metadata: {name: pki, labels: {pod-security.kubernetes.io/warn: restricted}}}`)
-	harness.Output(t, cp1.Kubectl("-n", "kube-system", "create", "serviceaccount", "default"))
 
 	// Warnings count as errors, so the pods also meet the restricted security standard.
-	accept := func(manifest string, args ...string) {
+	accept := func(manifest string) {
 		harness.Eventually(t, "the API server to accept a manifest", func() error {
-			apply := cp1.Kubectl(append([]string{"apply", "--server-side", "--validate=strict", "--warnings-as-errors", "-f", "-"}, args...)...)
+			apply := cp1.Kubectl("apply", "--server-side", "--validate=strict", "--warnings-as-errors", "-f", "-")
 			apply.Stdin = strings.NewReader(manifest)
 			_, err := harness.Try(apply)
 			// A new kind takes a moment to be served.
@@ -104,7 +103,6 @@ func TestAPIServerAcceptsTheManifests(t *testing.T) {
 			return err
 		})
 	}
-	accept(string(harness.ReadFile(t, shipped("kube-signer/static-pod.yaml"))), "--dry-run=server")
 	accept(harness.Output(t, helm(t, "", "template", "plain", chart, "--namespace", "pki")))
 	accept(harness.Output(t, helm(t, everyOption, "template", "full", chart, "--namespace", "pki")))
 

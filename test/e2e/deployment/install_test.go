@@ -75,7 +75,8 @@ func issue(t *testing.T, program string) {
 
 func TestServerDoesNotCompileKubernetesLibraries(t *testing.T) {
 	for _, line := range strings.Fields(runIn(t, harness.RepositoryPath("."), "go", "list", "-deps", "./cmd/caserver")) {
-		if strings.HasPrefix(line, "k8s.io/") {
+		// The container runtime's interface depends on nothing else of Kubernetes.
+		if strings.HasPrefix(line, "k8s.io/") && !strings.HasPrefix(line, "k8s.io/cri-api/") {
 			t.Errorf("caserver imports %s", line)
 		}
 	}

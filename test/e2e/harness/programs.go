@@ -28,8 +28,16 @@ const Patience = 90 * time.Second
 
 var programsDir = sync.OnceValues(func() (string, error) {
 	out, err := exec.Command(RepositoryPath("scripts/programs-dir.sh")).Output()
-	return filepath.Join(strings.TrimSpace(string(out)), "bin"), err
+	return strings.TrimSpace(string(out)), err
 })
+
+// ProgramsDir is the folder that scripts/install.sh fills.
+func ProgramsDir(t testing.TB) string {
+	t.Helper()
+	dir, err := programsDir()
+	Check(t, err)
+	return dir
+}
 
 var builds sync.Map
 
@@ -62,7 +70,7 @@ func findProgram(name string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	for _, candidate := range []string{filepath.Join(dir, name), name, "/usr/sbin/" + name} {
+	for _, candidate := range []string{filepath.Join(dir, "bin", name), name, "/usr/sbin/" + name} {
 		if path, err := exec.LookPath(candidate); err == nil {
 			return path, nil
 		}

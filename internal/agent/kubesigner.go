@@ -1,0 +1,128 @@
+package agent
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"path"
+	"strings"
+	"time"
+
+	"go.yaml.in/yaml/v3"
+
+	"caserver/client"
+	"caserver/deployments"
+	"caserver/internal/problem"
+	"caserver/openapi"
+)
+
+const signerTokenFile = "kube-signer.token"
+
+// signerSetup is how far the agent has given the node's kube-signer what it needs besides its kubeconfig: a token
+// for the service, and its rights in Kubernetes.
+type signerSetup struct {
+	tokenCheckedAt time.Time
+	hasRights      bool
+}
+
+// writeSignerToken keeps a token that works. kube-signer renews it, so a new one is needed only after a revocation
+// or a long absence.
+func (w *writer) writeSignerToken(ctx context.Context) {
+	const step = "keeping kube-signer's token"
+	kept, setup := file{path: w.agent.home(signerTokenFile), private: true}, &w.agent.signer
+	checked := kept.exists() && w.now.Sub(setup.tokenCheckedAt) < heartbeat
+	if w.leaf(kubeSignerLeaf.Profile) == nil || checked || w.backingOff(step) {
+		return
+	}
+	if w.succeeded(step, w.replaceSignerToken(ctx, kept)) {
+		setup.tokenCheckedAt = w.now
+	}
+}
+
+func (w *writer) replaceSignerToken(ctx context.Context, kept file) error {
+	if secret := strings.Fields(string(kept.read())); len(secret) == 1 {
+		c, err := w.agent.dial(w.agent.link.trust, secret[0], nil)
+		if err != nil {
+			return err
+		}
+		defer c.Close()
+		if _, err := c.GetIdentity(ctx); client.Code(err) != string(problem.Unauthenticated) {
+			return fromService(err)
+		}
+	}
+	// This pass may just have replaced the identity that the connection was made with.
+	if err := w.agent.connect(ctx); err != nil {
+		return err
+	}
+	token, err := w.agent.link.CreateToken(ctx, openapi.TokenSpec{Role: openapi.RoleKubeSigner})
+	if err != nil {
+		return fromService(err)
+	}
+	w.agent.log.Info("installed kube-signer's token", "id", token.ID)
+	return kept.write([]byte(token.Token + "\n"))
+}
+
+// grantRights creates kube-signer's RBAC objects, as the cluster's administrator, once the node's API server is up.
+// It leaves alone any that exists.
+func (s *signerSetup) grantRights(ctx context.Context, p *plan, api *probeResult, log *slog.Logger) {
+	const step = "creating kube-signer's RBAC objects"
+	signer, admin := p.leaf(kubeSignerLeaf.Profile), p.leaf("admin")
+	if s.hasRights || signer == nil || signer.kubeconfig == nil || admin == nil || api == nil || !api.healthy {
+		return
+	}
+	// kubeadm init binds the administrator's group a moment after its API server is ready.
+	if wait := stableAfter - p.options.Now().Sub(api.since); wait > 0 {
+		p.result.wakeBy(p.options.Now().Add(wait))
+		return
+	}
+	if p.result.backingOff(step) {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
+	defer cancel()
+	config := &tls.Config{RootCAs: x509.NewCertPool(), Certificates: []tls.Certificate{*admin.current.tls()}, ServerName: signer.kubeconfig.wanted.ServerName}
+	for _, ca := range admin.ca.onDisk {
+		config.RootCAs.AddCert(ca)
+	}
+	transport := &http.Transport{TLSClientConfig: config}
+	defer transport.CloseIdleConnections()
+	for document := range strings.SplitSeq(deployments.SignerRBAC, "\n---\n") {
+		if !p.result.succeeded(step, createObject(ctx, transport, signer.kubeconfig.wanted.Server, document)) {
+			return
+		}
+	}
+	s.hasRights = true
+	log.Info("kube-signer has its RBAC objects")
+}
+
+func createObject(ctx context.Context, transport http.RoundTripper, server, document string) error {
+	var object struct {
+		APIVersion string `yaml:"apiVersion"`
+		Kind       string
+		Metadata   struct{ Namespace string }
+	}
+	if err := yaml.Unmarshal([]byte(document), &object); err != nil {
+		return err
+	}
+	collection := strings.ToLower(object.Kind) + "s"
+	if namespace := object.Metadata.Namespace; namespace != "" {
+		collection = path.Join("namespaces", namespace, collection)
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, strings.TrimSuffix(server, "/")+path.Join("/apis", object.APIVersion, collection), strings.NewReader(document))
+	if err != nil {
+		return err
+	}
+	request.Header.Set("Content-Type", "application/yaml")
+	response, err := transport.RoundTrip(request)
+	if err != nil {
+		return err
+	}
+	response.Body.Close()
+	if response.StatusCode != http.StatusCreated && response.StatusCode != http.StatusConflict {
+		return fmt.Errorf("the API server answers %s for %s; admin.conf must have the rights of cluster-admin", response.Status, collection)
+	}
+	return nil
+}

@@ -1,0 +1,83 @@
+package registry
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"caserver/internal/policy"
+	"caserver/internal/problem"
+	"caserver/internal/store"
+	"caserver/openapi"
+)
+
+// Lease lets a node restart a service once every other member is known to be healthy, or takes the lease
+// back. Time alone never grants or ends a lease: a holder that is silent may be a member that is down.
+func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node string, request openapi.LeaseRequest) (*openapi.Lease, error) {
+	service, err := policy.ParseLabel("service", request.Service)
+	if err != nil {
+		return nil, err
+	}
+	if service == kubeletService {
+		return r.waveLease(ctx, by, cluster, node, request)
+	}
+	answer := &openapi.Lease{}
+	err = r.Store.ChangeNode(ctx, by, cluster, node, func(tx *store.Tx, c *store.Cluster, n *store.Node) error {
+		lease, err := tx.Lease(ctx, service)
+		if err != nil {
+			return err
+		}
+		live := lease != nil && (lease.Granted || tx.Now.Sub(lease.AskedAt) < store.ClaimLapse)
+		switch {
+		case request.Release && (lease == nil || lease.Node != node):
+			return nil
+		case request.Release:
+			if lease.Granted {
+				tx.Record("lease.release", node, "service %s", service)
+			}
+			return tx.ReleaseLease(ctx, service)
+		case checkRuns(c, n, service) != nil:
+			return checkRuns(c, n, service)
+		case live && lease.Node != node:
+			answer.Holder, answer.Detail = lease.Node, fmt.Sprintf("node %q has the lease of %s", lease.Node, service)
+			return nil
+		case live && lease.Granted:
+			answer.Holder, answer.Granted = node, true
+			return nil
+		}
+		unproven, err := tx.ClaimLease(ctx, service, node, !live)
+		if err != nil {
+			return err
+		}
+		// What the caller saw before its claim may predate another's restart, so it counts from the second call.
+		answer.Holder, answer.WaitingFor = node, slices.DeleteFunc(unproven, func(member string) bool { return live && slices.Contains(request.SeenHealthy, member) })
+		if len(answer.WaitingFor) > 0 {
+			answer.Detail = fmt.Sprintf("%s is not known to be healthy on: %s. Delete any node that has left for good.", service, policy.Summary(answer.WaitingFor))
+			return nil
+		}
+		answer.Granted = true
+		tx.Record("lease.grant", node, "service %s", service)
+		return tx.GrantLease(ctx, service)
+	})
+	return answer, err
+}
+
+// leaseRoles says who may hold the lease of each of kubeadm's programs. An etcd member may hold that of the API
+// servers, since they must all stay up while it restarts.
+var leaseRoles = map[string][]string{
+	"etcd":         {openapi.Etcd},
+	"apiserver":    {openapi.ControlPlane, openapi.Etcd},
+	kubeletService: {openapi.ControlPlane, openapi.Worker},
+}
+
+// checkRuns keeps a node from holding the lease of a program that others run, which would stop their renewals.
+func checkRuns(c *store.Cluster, n *store.Node, service string) error {
+	if err := store.CheckAdmitted(c, n.Name, n); err != nil {
+		return err
+	}
+	roles := leaseRoles[service]
+	if !n.Has(roles...) && slices.ContainsFunc(c.Members, func(m *store.Node) bool { return m.Has(roles...) }) {
+		return problem.New(problem.RoleNotAllowed, "node %q does not run %s, so it cannot hold the lease of those that do. Give it the role, or name its service otherwise.", n.Name, service)
+	}
+	return nil
+}

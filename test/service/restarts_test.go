@@ -1,0 +1,128 @@
+package service
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"caserver/openapi"
+)
+
+func (c *cluster) kubeletLease(node string, request openapi.LeaseRequest) bool {
+	c.t.Helper()
+	request.Service = "kubelet"
+	return must(c.PostLease(ctx, c.name, node, request))(c.t).Granted
+}
+
+// workers registers more of them, until the cluster has this many kubelets.
+func (c *cluster) workers(kubelets int) (names []string) {
+	for i := 3; i < kubelets; i++ {
+		names = append(names, c.addNode(fmt.Sprint("pool-", i), worker).Name)
+	}
+	return names
+}
+
+func TestKubeletsRestartOneFirstAndThenATenthAtATime(t *testing.T) {
+	c := onOwn(t).kubernetes()
+	pool := c.workers(30)
+	// wave has all the nodes that are left ask at once, through both replicas, and returns those that are let in.
+	wave := func(want int) (admitted []string) {
+		t.Helper()
+		replicas := []*cluster{c, c.viaPeer()}
+		leases, errs := together(len(pool), func(i int) (*openapi.Lease, error) {
+			return replicas[i%2].PostLease(ctx, c.name, pool[i], openapi.LeaseRequest{Service: "kubelet"})
+		})
+		var left []string
+		for i, node := range pool {
+			if succeed(t, errs[i]); leases[i].Granted {
+				admitted = append(admitted, node)
+			} else {
+				left = append(left, node)
+			}
+		}
+		pool = left
+		equal(t, "nodes in the wave", len(admitted), want)
+		return admitted
+	}
+	finish := func(healthy bool, nodes ...string) {
+		for _, node := range nodes {
+			c.kubeletLease(node, openapi.LeaseRequest{Release: true, Healthy: healthy})
+		}
+	}
+
+	// An operator's release of a dead node proves nothing.
+	finish(false, wave(1)...)
+	finish(true, wave(1)...)
+	three := wave(3)
+	finish(true, three[1:]...)
+	wave(0)
+	equal(t, "the holder is granted again", c.kubeletLease(three[0], openapi.LeaseRequest{}), true)
+	succeed(t, c.DeleteNode(ctx, c.name, three[0]))
+	finish(true, wave(3)...)
+
+	// Other files, or a long pause, make it another change.
+	c.rotate("kubernetes", openapi.RotationSpec{})
+	finish(true, wave(1)...)
+	finish(true, wave(3)...)
+	c.service.Advance(11 * time.Minute)
+	finish(true, wave(1)...)
+
+	c.addNode("member", []string{openapi.Etcd})
+	refused(c.PostLease(ctx, c.name, "member", openapi.LeaseRequest{Service: "kubelet"}))(t, "role_not_allowed")
+}
+
+func TestNoMoreThanAWaveOfKubeletsRestartsAfterOneThatStaysDown(t *testing.T) {
+	c := onShared(t).kubernetes()
+	pool := c.workers(20)
+	rapid.Check(t, func(r *rapid.T) {
+		// For each node that is down, how many others have been let in since.
+		down := map[string]int{}
+		for range 12 {
+			node := rapid.SampledFrom(pool[:5]).Draw(r, "node")
+			if _, isDown := down[node]; isDown && rapid.Bool().Draw(r, "comes back") {
+				c.kubeletLease(node, openapi.LeaseRequest{Release: true, Healthy: true})
+				delete(down, node)
+			} else if !isDown && c.kubeletLease(node, openapi.LeaseRequest{}) {
+				for other := range down {
+					if down[other]++; down[other] >= 2 {
+						r.Errorf("%d restarted after %s went down", down[other], other)
+					}
+				}
+				down[node] = 0
+			}
+		}
+		for node := range down {
+			c.kubeletLease(node, openapi.LeaseRequest{Release: true, Healthy: true})
+		}
+	})
+}
+
+func TestAControlPlaneNodeMakesATokenForItsOwnKubeSignerAlone(t *testing.T) {
+	c := onShared(t).kubernetes()
+	cp1, own := c.asNode("cp1"), openapi.TokenSpec{Role: openapi.RoleKubeSigner}
+	refused(c.asNode("w1").CreateToken(ctx, own))(t, "forbidden", "control-plane")
+	for _, spec := range []openapi.TokenSpec{
+		{Role: openapi.RoleOperator}, {Role: openapi.RoleEnroll, Node: "w1"}, {Role: openapi.RoleKubeSigner, TTL: "3650d"}, {Role: openapi.RoleKubeSigner, Cluster: "other"},
+	} {
+		refused(cp1.CreateToken(ctx, spec))(t, "forbidden")
+	}
+	works := func(token *openapi.Token) bool {
+		_, err := c.as(token).viaPeer().GetIdentity(ctx)
+		return err == nil
+	}
+	first, second := must(cp1.CreateToken(ctx, own))(t), must(cp1.CreateToken(ctx, own))(t)
+	equal(t, "the first and the second work", [2]bool{works(first), works(second)}, [2]bool{false, true})
+
+	must(c.PutNodeAdmission(ctx, c.name, "cp1", openapi.NodeAdmission{Renewal: openapi.RenewalBlocked}))(t)
+	refused(cp1.CreateToken(ctx, own))(t, "renewal_blocked")
+	must(c.PutNodeAdmission(ctx, c.name, "cp1", openapi.NodeAdmission{Renewal: openapi.RenewalAuto}))(t)
+	c.addNode("cp1", worker)
+	equal(t, "it outlasts the role", works(second), false)
+
+	c.addNode("cp1", member)
+	third := must(cp1.CreateToken(ctx, own))(t)
+	must(c.RevokeNode(ctx, c.name, "cp1", openapi.RevokeRequest{}))(t)
+	equal(t, "it outlasts the node", works(third), false)
+}
