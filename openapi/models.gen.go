@@ -755,6 +755,9 @@ type Lease struct {
 type LeaseRequest struct {
 	// Healthy With `release`: the service was restarted, and is healthy again.
 	Healthy bool `json:"healthy,omitempty,omitzero"`
+
+	// Recheck If the caller was granted the lease more than 30 s ago, make that a claim again, so that the others' health is proved anew.
+	Recheck bool `json:"recheck,omitempty,omitzero"`
 	Release bool `json:"release,omitempty,omitzero"`
 
 	// SeenHealthy Members that the caller found healthy since its previous call.

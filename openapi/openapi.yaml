@@ -759,6 +759,7 @@ components:
       properties:
         service: {type: string}
         release: {type: boolean}
+        recheck: {type: boolean, description: "If the caller was granted the lease more than 30 s ago, make that a claim again, so that the others' health is proved anew."}
         healthy: {type: boolean, description: "With `release`: the service was restarted, and is healthy again."}
         seen_healthy: {type: array, items: {type: string}, description: Members that the caller found healthy since its previous call.}
     Lease:

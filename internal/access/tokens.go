@@ -112,7 +112,7 @@ func (a *Authority) createSignerToken(ctx context.Context, caller *Caller, spec 
 		if err := bind(ctx, tx, c, t); err != nil {
 			return err
 		}
-		if err := tx.DeleteSignerTokens(ctx, n); err != nil {
+		if err := tx.DeleteSignerTokens(ctx, n.Name); err != nil {
 			return err
 		}
 		created, err = mint(ctx, tx, caller.Actor, t)

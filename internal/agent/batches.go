@@ -1,7 +1,9 @@
 package agent
 
 import (
+	"bytes"
 	"context"
+	"crypto/x509"
 	"fmt"
 	"slices"
 	"strings"
@@ -50,9 +52,9 @@ func (r *restarter) restartPending(ctx context.Context) error {
 		}
 		down := r.isDown(s)
 		inPlace := s.Reload != "" && !(s.Restart != "" && (down || !record.Loaded.hasTrustOf(record.Restart.Target)))
-		// A dead node elsewhere must not make this one's controller manager, scheduler or kubelet expire.
-		expiring := !s.quorum && record.Loaded.expiring(record.Restart.Target, r.now)
-		if !down && !inPlace && !expiring {
+		// A dead node elsewhere must not lock this one's controller manager, scheduler or kubelet out.
+		urgent := !s.quorum && r.losesCertificate(record)
+		if !down && !inPlace && !urgent {
 			queued = append(queued, s)
 			continue
 		}
@@ -67,6 +69,22 @@ func (r *restarter) restartPending(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// losesCertificate reports whether a service runs with a certificate that is about to expire, or whose CA is retired.
+func (r *restarter) losesCertificate(record *record) bool {
+	for profile, loaded := range record.Loaded.Leaves {
+		l := r.leaf(profile)
+		if l == nil || loaded.Stamp == record.Restart.Target.Leaves[profile].Stamp {
+			continue
+		}
+		issued := func(ca *x509.Certificate) bool { return bytes.Equal(ca.SubjectKeyId, loaded.Issuer) }
+		expiring, retired := !loaded.Deadline.IsZero() && r.now.After(loaded.Deadline), len(loaded.Issuer) > 0 && !slices.ContainsFunc(l.ca.bundle, issued)
+		if expiring || retired {
+			return true
+		}
+	}
+	return false
 }
 
 // mayRestart settles the record of a program that needs no restart after all, and says why another cannot have one.
@@ -126,8 +144,9 @@ func (r *restarter) batches(queued []*service) (all []batch) {
 			all = append(all, batch{s})
 		} else if followsEtcd {
 			r.wait("%s restarts next", s.name)
-		} else {
-			controlPlane = append(append(controlPlane, s), r.dependents(s)...)
+		} else if controlPlane = append(controlPlane, s); s.isPod() || r.backoffs[restartStep(s)] == nil {
+			// A command that has failed must not take its dependents down again at every attempt.
+			controlPlane = append(controlPlane, r.dependents(s)...)
 		}
 	}
 	if len(controlPlane) == 0 {
@@ -188,22 +207,18 @@ func (r *restarter) restart(ctx context.Context, b batch) error {
 		r.abandon(b, err)
 		return nil
 	}
-	r.claimed = nil
+	r.claimed = slices.DeleteFunc(r.claimed, func(name string) bool { return slices.Contains(b.leases(), name) })
 	for _, s := range b {
 		r.review(s)
 	}
 	return nil
 }
 
-// abandon puts a batch off after a failure. Its leases go back unless it has already taken something down.
+// abandon puts a batch off after a failure.
 func (r *restarter) abandon(b batch, cause error) {
-	intact := !slices.ContainsFunc(b, func(s *service) bool { return !r.seen(s).healthy })
 	for _, s := range b {
 		if pending := r.record(s).Restart; pending != nil && pending.At.IsZero() {
 			r.succeeded(restartStep(s), cause)
-			if intact {
-				pending.Leases = nil
-			}
 		}
 	}
 	r.claimed = slices.DeleteFunc(r.claimed, func(name string) bool { return slices.Contains(b.leases(), name) })

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -25,6 +26,8 @@ func (r *restarter) invoke(ctx context.Context, b batch) error {
 			return err
 		}
 	}
+	// What has been drained is started again whatever else fails.
+	var failures []error
 	for _, s := range b {
 		var err error
 		switch {
@@ -39,11 +42,9 @@ func (r *restarter) invoke(ctx context.Context, b batch) error {
 				err = fmt.Errorf("%w. If it is neither a static pod nor the unit %s, set services.%s.restart in the config file", err, s.program, s.name)
 			}
 		}
-		if err != nil {
-			return err
-		}
+		failures = append(failures, err)
 	}
-	return nil
+	return errors.Join(failures...)
 }
 
 // runCommand keeps the output in a file, because it may hold secrets that a report must not, and because

@@ -57,7 +57,8 @@ func (a *Agent) Install(ctx context.Context, in Installation) error {
 		}
 	}
 
-	// 2. Enrol, and write the node's files.
+	// 2. Enrol, and write the node's files. An older agent that is still running may not let another take a turn.
+	exec.CommandContext(ctx, "systemctl", "try-restart", agentUnit).Run()
 	if err := a.Once(ctx, false); err != nil {
 		return err
 	}
@@ -65,7 +66,8 @@ func (a *Agent) Install(ctx context.Context, in Installation) error {
 	// 3. Write the units, which differ from the shipped ones only in their paths.
 	paths := strings.NewReplacer(shippedBin+"caserver", self, kubeadm.StandardDir, a.options.Dir)
 	units := map[string]string{agentUnit: paths.Replace(deployments.AgentUnit)}
-	if in.SignerUnit && a.options.Layout == LayoutKubeadm && slices.Contains(a.assignment.Roles, openapi.ControlPlane) {
+	asPod := file{path: filepath.Join(a.options.Dir, "manifests/kube-signer.yaml")}.exists()
+	if in.SignerUnit && !asPod && a.options.Layout == LayoutKubeadm && slices.Contains(a.assignment.Roles, openapi.ControlPlane) {
 		signer, err := findSigner(self)
 		if err != nil {
 			return err
@@ -135,7 +137,10 @@ func (a *Agent) outputDirs() []string {
 func (a *Agent) writeUnits(units map[string]string, in Installation) error {
 	settings := [][2]string{
 		{"CASERVER_URL", a.state.URL}, {"CASERVER_CLUSTER", a.state.Cluster}, {"CASERVER_NODE", a.state.Node},
-		{"CASERVER_DIR", a.options.Dir}, {"CASERVER_LAYOUT", a.options.Layout}, {"CASERVER_KEY_TYPE", string(a.options.KeyType)},
+		{"CASERVER_DIR", a.options.Dir}, {"CASERVER_LAYOUT", a.options.Layout},
+	}
+	if a.options.KeyType != openapi.KeyTypeP256 {
+		settings = append(settings, [2]string{"CASERVER_KEY_TYPE", string(a.options.KeyType)})
 	}
 	if in.ConfigFile != "" {
 		settings = append(settings, [2]string{"CASERVER_AGENT_CONFIG", in.ConfigFile})

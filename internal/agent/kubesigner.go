@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"net/http"
 	"path"
+	"slices"
 	"strings"
 	"time"
 
@@ -25,7 +26,8 @@ const signerTokenFile = "kube-signer.token"
 // for the service, and its rights in Kubernetes.
 type signerSetup struct {
 	tokenCheckedAt time.Time
-	hasRights      bool
+	// rightsFrom is the API server's process that last confirmed them. The next may serve a new cluster.
+	rightsFrom []string
 }
 
 // writeSignerToken keeps a token that works. kube-signer renews it, so a new one is needed only after a revocation
@@ -33,11 +35,17 @@ type signerSetup struct {
 func (w *writer) writeSignerToken(ctx context.Context) {
 	const step = "keeping kube-signer's token"
 	kept, setup := file{path: w.agent.home(signerTokenFile), private: true}, &w.agent.signer
-	checked := kept.exists() && w.now.Sub(setup.tokenCheckedAt) < heartbeat
+	checked := w.now.Sub(setup.tokenCheckedAt) < heartbeat
 	if w.leaf(kubeSignerLeaf.Profile) == nil || checked || w.backingOff(step) {
 		return
 	}
-	if w.succeeded(step, w.replaceSignerToken(ctx, kept)) {
+	err := w.replaceSignerToken(ctx, kept)
+	if client.Code(err) == string(problem.RenewalBlocked) {
+		// Its kube-signer may well have a token that an admin made.
+		w.agent.log.Warn("no token for kube-signer was made", "cause", err)
+		err = nil
+	}
+	if w.succeeded(step, err) {
 		setup.tokenCheckedAt = w.now
 	}
 }
@@ -70,7 +78,11 @@ func (w *writer) replaceSignerToken(ctx context.Context, kept file) error {
 func (s *signerSetup) grantRights(ctx context.Context, p *plan, api *probeResult, log *slog.Logger) {
 	const step = "creating kube-signer's RBAC objects"
 	signer, admin := p.leaf(kubeSignerLeaf.Profile), p.leaf("admin")
-	if s.hasRights || signer == nil || signer.kubeconfig == nil || admin == nil || api == nil || !api.healthy {
+	if signer == nil || signer.kubeconfig == nil || admin == nil || api == nil || !api.healthy {
+		return
+	}
+	running := p.processes.of("kube-apiserver").ids()
+	if slices.Equal(running, s.rightsFrom) {
 		return
 	}
 	// kubeadm init binds the administrator's group a moment after its API server is ready.
@@ -94,7 +106,7 @@ func (s *signerSetup) grantRights(ctx context.Context, p *plan, api *probeResult
 			return
 		}
 	}
-	s.hasRights = true
+	s.rightsFrom = running
 	log.Info("kube-signer has its RBAC objects")
 }
 

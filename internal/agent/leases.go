@@ -43,10 +43,12 @@ func (r *restarter) takeLeases(ctx context.Context, b batch) (granted bool, err 
 
 // askFor vouches for the members that this node can see to be healthy, so that a lease needs no agent running on them.
 func (r *restarter) askFor(ctx context.Context, name string) (*openapi.Lease, error) {
-	request := openapi.LeaseRequest{Service: name}
+	// The node may have kept the lease for hours, for a program that did not come back.
+	request := openapi.LeaseRequest{Service: name, Recheck: true}
 	lease, err := r.client.PostLease(ctx, r.state.Cluster, r.state.Node, request)
 	if s := r.service(name); err == nil && !lease.Granted && lease.Holder == r.state.Node && s != nil {
-		healthy := r.prober.probePeers(ctx, s, func(peer openapi.Peer) bool { return slices.Contains(lease.WaitingFor, peer.Name) })
+		unproven := slices.DeleteFunc(slices.Clone(r.assignment.Peers), func(peer openapi.Peer) bool { return !slices.Contains(lease.WaitingFor, peer.Name) })
+		healthy := r.prober.probePeers(ctx, s, unproven)
 		if request.SeenHealthy = slices.Sorted(maps.Keys(healthy)); len(healthy) > 0 {
 			lease, err = r.client.PostLease(ctx, r.state.Cluster, r.state.Node, request)
 		}
@@ -56,6 +58,13 @@ func (r *restarter) askFor(ctx context.Context, name string) (*openapi.Lease, er
 
 // releaseLeases gives back all but those that this pass has claimed, and those of restarts that are not over.
 func (r *restarter) releaseLeases(ctx context.Context) {
+	// After a failure that has left everything healthy, the others need not wait for the next attempt.
+	intact := !slices.ContainsFunc(r.services, func(s *service) bool { return r.seen(s).installed && !r.seen(s).healthy })
+	for _, s := range r.services {
+		if pending := r.record(s).Restart; intact && pending != nil && pending.At.IsZero() && r.backoffs[restartStep(s)] != nil {
+			pending.Leases = nil
+		}
+	}
 	needed := r.claimed
 	for _, record := range r.state.Services {
 		if record.Restart != nil {

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"caserver/client"
 )
@@ -46,7 +47,8 @@ func (a *Agent) runPass(ctx context.Context, m mode) (*result, error) {
 		return nil, err
 	}
 	if changed {
-		// The change may be what lifts a refusal.
+		// The change may be what ends kube-signer's token, or lifts a refusal.
+		a.signer.tokenCheckedAt = time.Time{}
 		maps.DeleteFunc(a.backoffs, func(_ string, b *backoff) bool { return client.Code(b.err) != "" })
 	}
 	return res, a.converge(ctx, m, res, changed)

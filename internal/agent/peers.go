@@ -3,6 +3,7 @@ package agent
 import (
 	"bytes"
 	"context"
+	"maps"
 	"slices"
 	"sync"
 
@@ -12,17 +13,14 @@ import (
 
 // probePeers probes other members at this node's ports. It returns those that are healthy and show a certificate
 // of the cluster's CA for that member.
-func (p *prober) probePeers(ctx context.Context, s *service, wanted func(openapi.Peer) bool) map[string]*probeResult {
+func (p *prober) probePeers(ctx context.Context, s *service, peers []openapi.Peer) map[string]*probeResult {
 	e, l := p.endpointOf(s), p.leaf(s.serves)
 	if s.program == "" || e.address == "" || l == nil {
 		return nil
 	}
 	var mu sync.Mutex
 	healthy := map[string]*probeResult{}
-	each(p.assignment.Peers, func(peer openapi.Peer) {
-		if !wanted(peer) {
-			return
-		}
+	each(peers, func(peer openapi.Peer) {
 		host := hostOf(peer.Name, peer.IPs)
 		seen := p.probe(ctx, s, e.at(host))
 		if seen.healthy && l.ca.issued(seen.leaf) && seen.leaf.VerifyHostname(host) == nil && serialOf(seen.leaf) != l.current.serial() {
@@ -48,10 +46,9 @@ func (p *prober) leadsAhead(ctx context.Context, etcd *service) bool {
 	if !bytes.Contains(metrics, []byte("\netcd_server_is_leader 1\n")) {
 		return false
 	}
-	for _, seen := range p.probePeers(ctx, etcd, func(peer openapi.Peer) bool { return slices.Contains(peer.Roles, openapi.Etcd) }) {
-		if len(seen.clientCAs) > 0 && !p.advertises(seen, kubeadm.EtcdCA) {
-			return true
-		}
-	}
-	return false
+	members := slices.DeleteFunc(slices.Clone(p.assignment.Peers), func(peer openapi.Peer) bool { return !slices.Contains(peer.Roles, openapi.Etcd) })
+	healthy := slices.Collect(maps.Values(p.probePeers(ctx, etcd, members)))
+	behind := func(seen *probeResult) bool { return len(seen.clientCAs) > 0 && !p.advertises(seen, kubeadm.EtcdCA) }
+	// While a member is away the lease holds this one back, and names that member.
+	return len(healthy) == len(members) && slices.ContainsFunc(healthy, behind)
 }

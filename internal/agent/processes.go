@@ -93,18 +93,32 @@ func seesOurs(root, path string) bool {
 		return true
 	}
 	ours, _ := os.Stat(filepath.Dir(path))
-	theirs, _ := os.Stat(root + filepath.Dir(path))
+	theirs, _ := statUnder(root, filepath.Dir(path))
 	if ours == nil || os.SameFile(ours, theirs) {
 		return ours != nil
 	}
 	// A file that is mounted singly stays the same after the agent has replaced it, with no name left on the node.
 	ourFile, _ := os.Stat(path)
-	theirFile, err := os.Stat(root + path)
+	theirFile, err := statUnder(root, path)
 	if err != nil {
 		return false
 	}
 	mounted := theirFile.Sys().(*syscall.Stat_t)
 	return os.SameFile(ourFile, theirFile) || mounted.Nlink == 0 && mounted.Dev == ours.Sys().(*syscall.Stat_t).Dev
+}
+
+// statUnder follows no link out of a container's root, where an absolute one would lead to the node's own files.
+func statUnder(root, path string) (os.FileInfo, error) {
+	ours, _ := os.Stat("/")
+	if theirs, _ := os.Stat(root + "/"); os.SameFile(ours, theirs) {
+		return os.Stat(root + path)
+	}
+	container, err := os.OpenRoot(root + "/")
+	if err != nil {
+		return nil, err
+	}
+	defer container.Close()
+	return container.Stat("." + path)
 }
 
 // programOf also knows a program with a version after its name, such as etcd-3.6.

@@ -71,7 +71,7 @@ type restarter struct {
 	client *client.Client
 	log    *slog.Logger
 
-	// claimed are the leases that this pass has asked for.
+	// claimed are the leases that this pass has asked for, or still has use for.
 	claimed []string
 	// busy is set while a service comes back from a restart, and holds back the next.
 	busy bool
@@ -191,17 +191,34 @@ func (r *restarter) follow(s *service) {
 	case r.isRemoved(s):
 		r.settle(s)
 		return
-	case waited > restartPatience:
+	case waited > restartPatience && r.mayGainByAnother(s):
 		r.need(s)
 		r.succeeded(restartStep(s), fmt.Errorf("it was not back and healthy after %s: %w", restartPatience, missing))
 	case waited > downAfter:
 		r.fail("%s is not healthy after its restart: %v", s.name, missing)
+		// A run by hand stays for as long as its lease is still of use.
+		if r.reload && !made.WasDown && waited <= restartPatience {
+			r.wait("%s is restarting", s.name)
+		}
 	case !r.reload || made.WasDown && waited > revivalPatience:
 		r.note("%s has been restarted and is not healthy yet", s.name)
 	default:
 		r.wait("%s is restarting", s.name)
 	}
-	r.busy = r.busy || !made.WasDown
+	if !made.WasDown {
+		// Any lease of its own that the node has is kept, also where the restart was someone else's.
+		r.busy, r.claimed = true, append(r.claimed, s.leases...)
+	}
+}
+
+// mayGainByAnother reports whether to try again after a restart that has failed. A new process that is not healthy
+// may only be slow, as etcd is with a large database, and would never get there if it were restarted again and again.
+func (r *restarter) mayGainByAnother(s *service) bool {
+	made := r.record(s).Restart
+	if s.program == "" {
+		return !made.WasDown
+	}
+	return !made.replaced(r.processes.of(s.program))
 }
 
 // checkBack returns nil once a service that was restarted is healthy with the new files.
@@ -231,6 +248,7 @@ func (r *restarter) settle(s *service) {
 	record, seen := r.record(s), r.seen(s)
 	record.Loaded, record.Restart, record.TriedFor = record.Restart.Target, nil, ""
 	seen.laggingSince = time.Time{}
+	r.succeeded(restartStep(s), nil)
 	if seen.leaf != nil && serialOf(seen.leaf) != r.servedSerial(s) {
 		record.TriedFor = r.servedSerial(s)
 	}

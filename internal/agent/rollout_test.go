@@ -247,3 +247,37 @@ func TestEnvironmentFileKeepsTheUsersLinesAndQuotesOurs(t *testing.T) {
 		wantText(t, checkVisible(path), fmt.Sprint(path))
 	}
 }
+
+func TestKubeletWhoseCAIsRetiredWaitsForNobody(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	dead, waiting := w.enrolled("worker1", openapi.Worker), w.kubelet("worker2")
+	w.begin("kubernetes", openapi.RotationSpec{})
+	holdLease := func() {
+		must(w.admin.PostLease(w.ctx, cluster, dead.Node, openapi.LeaseRequest{Service: kubeletService}))
+	}
+	w.advance("kubernetes", true)
+	holdLease()
+	wantText(t, waiting.pass(), "node worker1 has the lease")
+	w.advance("kubernetes", true)
+	holdLease()
+	waiting.restartsNow(t)
+}
+
+func TestLeaseThatWasKeptStopsNothingHealthyWhileAnotherMemberIsDown(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.enrolled("cp2", openapi.ControlPlane)
+	m := w.enrolled("cp1", openapi.ControlPlane)
+	d := m.launch("kube-scheduler", "--kubeconfig="+m.path("scheduler.conf"))
+	r := m.running(schedulerService, d, nil)
+	for range 2 {
+		must(w.admin.PostLease(w.ctx, cluster, m.Node, openapi.LeaseRequest{Service: apiServerService, SeenHealthy: []string{"cp2"}}))
+	}
+	w.server.Advance(time.Hour)
+	w.setProfile("scheduler", openapi.ProfileSpec{TTL: "30d"})
+	m.ahead.Add(int64(time.Hour))
+	if wantText(t, r.pass(), "apiserver is not known to be healthy on cp2"); d.starts.Load() != 1 {
+		t.Error("it restarted on an hour-old proof")
+	}
+}

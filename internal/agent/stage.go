@@ -56,7 +56,8 @@ func (p *plan) findStage(m mode) stage {
 	// In a join that is under way, the kubelet is about to write its own kubelet.conf.
 	joined := has("kubelet.conf") || setUp && !has("bootstrap-kubelet.conf")
 	if workerOnly && marker != "" && !joined {
-		if _, err := exec.LookPath("kubeadm"); err == nil {
+		// The unit's PATH may lack the folder in which an earlier run found kubeadm.
+		if _, err := exec.LookPath("kubeadm"); err == nil || has(kubeadm.JoinKubeconfig) {
 			return awaitsJoin
 		}
 	}

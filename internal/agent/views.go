@@ -21,7 +21,8 @@ type leafView struct {
 	Serial string `json:"serial"`
 	// Stamp changes exactly when the service must read the certificate again.
 	Stamp string `json:"stamp"`
-	// Deadline is shortly before it expires. From then on a restart waits for no other node.
+	// Issuer is its authority key identifier, and Deadline is shortly before it expires.
+	Issuer   []byte    `json:"issuer,omitempty"`
 	Deadline time.Time `json:"deadline,omitzero"`
 }
 
@@ -35,7 +36,7 @@ func (p *plan) viewOf(s *service) view {
 	for profile, need := range s.leaves {
 		if l := p.leaf(profile); l != nil && l.current != nil {
 			leaf := l.current.leaf()
-			v.Leaves[profile] = leafView{l.current.serial(), p.stamp(l, need), leaf.NotAfter.Add(-leaf.NotAfter.Sub(leaf.NotBefore) / 20)}
+			v.Leaves[profile] = leafView{l.current.serial(), p.stamp(l, need), leaf.AuthorityKeyId, leaf.NotAfter.Add(-leaf.NotAfter.Sub(leaf.NotBefore) / 20)}
 		}
 	}
 	for _, ca := range s.crls {
@@ -65,16 +66,6 @@ func (p *plan) stamp(l *managedLeaf, need need) string {
 }
 
 func (v view) empty() bool { return len(v.Trusts) == 0 && len(v.Leaves) == 0 }
-
-// expiring reports whether a certificate that want replaces is past its deadline.
-func (v view) expiring(want view, now time.Time) bool {
-	for profile, leaf := range v.Leaves {
-		if leaf.Stamp != want.Leaves[profile].Stamp && !leaf.Deadline.IsZero() && now.After(leaf.Deadline) {
-			return true
-		}
-	}
-	return false
-}
 
 // hasTrustOf compares every CA but some.
 func (v view) hasTrustOf(want view, except ...string) bool {

@@ -45,7 +45,7 @@ func (w *writer) writeBundles() error {
 			if !sameCertificates(ca.onDisk, wanted) {
 				w.fail("the bundle of CA %s is not written, since the controller manager would stop signing: %s", ca.Name, signing.advice())
 			}
-			continue
+			wanted = ca.onDisk
 		}
 		for _, store := range ca.stores {
 			if !sameCertificates(store.loadTrust(), wanted) {

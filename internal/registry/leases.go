@@ -41,6 +41,8 @@ func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node stri
 		case live && lease.Node != node:
 			answer.Holder, answer.Detail = lease.Node, fmt.Sprintf("node %q has the lease of %s", lease.Node, service)
 			return nil
+		case live && lease.Granted && request.Recheck && tx.Now.Sub(lease.AskedAt) > store.ClaimLapse:
+			live = false
 		case live && lease.Granted:
 			answer.Holder, answer.Granted = node, true
 			return nil

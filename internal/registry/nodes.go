@@ -34,8 +34,8 @@ func (r *Registry) PutNode(ctx context.Context, by store.Actor, cluster, name st
 			}
 			tx.Record(action, name, "%s", n.Summary())
 		}
-		if !created && !n.Has(openapi.ControlPlane) {
-			if err := tx.DeleteSignerTokens(ctx, n); err != nil {
+		if !created && old.Has(openapi.ControlPlane) && !n.Has(openapi.ControlPlane) {
+			if err := tx.DeleteSignerTokens(ctx, name); err != nil {
 				return err
 			}
 		}
@@ -76,6 +76,11 @@ func (r *Registry) PutNodeAdmission(ctx context.Context, by store.Actor, cluster
 			return err
 		}
 		tx.Record("node.admission", name, "%s", asJSON(admission))
+		if n.Renewal == openapi.RenewalBlocked {
+			if err := tx.DeleteSignerTokens(ctx, name); err != nil {
+				return err
+			}
+		}
 		if !admission.AllowBootstrap {
 			return nil
 		}

@@ -16,6 +16,8 @@ const (
 	waveShare = 10
 	// proofLasts is how long a kubelet that came back vouches for the next wave, which may be for another change.
 	proofLasts = 10 * time.Minute
+	// urgentWave is how long a wave may last after a compromise, when neither a dead node nor a stolen one may hold up the rest.
+	urgentWave = time.Minute
 )
 
 // waveLease lets kubelets restart in waves: one node first, and then a bounded share. A wave starts only once every
@@ -31,7 +33,7 @@ func (r *Registry) waveLease(ctx context.Context, by store.Actor, cluster, node 
 	if err != nil {
 		return nil, err
 	}
-	if !request.Release && !admits(c, wave) {
+	if !request.Release && !admits(c, wave, r.Store.Now()) {
 		return waitFor(wave), nil
 	}
 	answer := &openapi.Lease{}
@@ -43,7 +45,7 @@ func (r *Registry) waveLease(ctx context.Context, by store.Actor, cluster, node 
 		case request.Release:
 			tx.Record("lease.release", node, "service %s", kubeletService)
 			return tx.LeaveWave(ctx, node, request.Healthy)
-		case !admits(c, wave):
+		case !admits(c, wave, tx.Now):
 			answer = waitFor(wave)
 			return nil
 		}
@@ -53,7 +55,7 @@ func (r *Registry) waveLease(ctx context.Context, by store.Actor, cluster, node 
 		if answer.Holder, answer.Granted = node, true; wave.Holds {
 			return nil
 		}
-		size, anew := wave.Size, wave.Holder == ""
+		size, anew := wave.Size, isOver(c, wave, tx.Now)
 		if anew {
 			if size, err = nextWaveSize(ctx, tx, c, wave); err != nil {
 				return err
@@ -66,9 +68,15 @@ func (r *Registry) waveLease(ctx context.Context, by store.Actor, cluster, node 
 }
 
 // admits reports whether the node that the wave was read for is in it, can join it, or can open the next.
-func admits(c *store.Cluster, wave store.Wave) bool {
+func admits(c *store.Cluster, wave store.Wave, now time.Time) bool {
 	hasRoom := wave.Admitted < wave.Size && !changedSince(c, wave.OpenedAt)
-	return wave.Holds || wave.Holder == "" || hasRoom
+	return wave.Holds || hasRoom || isOver(c, wave, now)
+}
+
+func isOver(c *store.Cluster, wave store.Wave, now time.Time) bool {
+	ca, err := c.CA(policy.KubernetesCA)
+	urgent := err == nil && ca.Rotation.Running() && ca.Rotation.Compromised
+	return wave.Holder == "" || urgent && now.Sub(wave.OpenedAt) > urgentWave
 }
 
 func waitFor(wave store.Wave) *openapi.Lease {

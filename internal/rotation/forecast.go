@@ -115,7 +115,11 @@ func checkPrograms(ca *store.CA, evidence *store.Evidence, compromised bool) (re
 				refusals = append(refusals, problem.New(problem.RotationBlocked, "rotating CA %q would break %s on node %q: %s", ca.Name, p.Name, w.Name, reason))
 			}
 		}
-		if keyOnNodes && w.Imported && w.ReportedAt.IsZero() && !compromised {
+		switch {
+		case !keyOnNodes || !w.Imported:
+		case w.Resident && len(w.Programs) == 0:
+			refusals = append(refusals, problem.New(problem.RotationBlocked, "node %q was imported and its agent does not say what runs there, so its controller manager may still sign with the key of CA %q. Upgrade that agent.", w.Name, ca.Name))
+		case w.ReportedAt.IsZero() && !compromised:
 			refusals = append(refusals, problem.New(problem.RotationBlocked, "node %q was imported and has never reported, so its controller manager may still sign with the key of CA %q, and a rotation would stop that. Start its agent, or delete the node.", w.Name, ca.Name))
 		}
 	}
@@ -136,6 +140,10 @@ func (f *forecast) addNode(p proposal, w *store.Witness, now time.Time) {
 		if program.Warning != "" && len(f.warnings) < namedBlockers {
 			f.warn(fmt.Sprintf("%s on %s: %s", program.Name, w.Name, program.Warning))
 		}
+	}
+	member := slices.Contains(w.Roles, openapi.ControlPlane) || slices.Contains(w.Roles, openapi.Etcd)
+	if member && w.Resident && len(w.Programs) == 0 && len(f.warnings) < namedBlockers {
+		f.warn(fmt.Sprintf("The agent on %s reports no running program. If some run there, upgrade it: an older agent's restarts fail requests.", w.Name))
 	}
 	// Only the service relies on the node CA, so a node with nothing to renew is not waited for.
 	if ca == policy.NodeCA && (len(w.Leaves) == 0 || p.keepsKey()) {

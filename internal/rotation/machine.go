@@ -82,8 +82,10 @@ type inquiry struct {
 	evidence *store.Evidence
 	// system says that the CA is the service's own.
 	system bool
-	now    time.Time
-	uptime time.Duration
+	// partners are the CAs that take the present step together with it.
+	partners []string
+	now      time.Time
+	uptime   time.Duration
 }
 
 // manual reports whether the present step waits for a request even when nothing blocks it. Nothing can prove that

@@ -22,7 +22,13 @@ type Service struct {
 
 func (s *Service) inquire(ctx context.Context, r *store.Reader, c *store.Cluster, ca *store.CA) (inquiry, error) {
 	evidence, err := r.Evidence(ctx, c, ca)
-	return inquiry{ca: ca, evidence: evidence, system: c.Name == policy.SystemCluster, now: s.Store.Now(), uptime: s.Store.Uptime()}, err
+	q := inquiry{ca: ca, evidence: evidence, system: c.Name == policy.SystemCluster, now: s.Store.Now(), uptime: s.Store.Uptime()}
+	for _, other := range groupOf(c, ca) {
+		if other != ca && other.Rotation.Phase == ca.Rotation.Phase {
+			q.partners = append(q.partners, other.Name)
+		}
+	}
+	return q, err
 }
 
 func (s *Service) find(ctx context.Context, cluster, name string) (*store.Cluster, *store.CA, error) {
@@ -106,6 +112,8 @@ func next(q inquiry, p progress) string {
 		wait, then = fmt.Sprintf("every node has dropped generation %d", r.From), "the rotation is done"
 	}
 	switch {
+	case !q.manual() && len(q.partners) > 0:
+		return fmt.Sprintf("Once %s, and nothing blocks the rotations that it steps together with (%s), %s.", wait, strings.Join(q.partners, ", "), then)
 	case !q.manual():
 		return fmt.Sprintf("Once %s, %s.", wait, then)
 	case p.blocked > 0:
@@ -180,6 +188,19 @@ func takeStep(ctx context.Context, tx *store.Tx, ca *store.CA, p progress) error
 		tx.Record("rotation.force", ca.Name, "to phase %s, though %s", r.Phase, describeBlockers(p, 20))
 	} else {
 		tx.Record("rotation.advance", ca.Name, "to phase %s, generation %d to %d", r.Phase, r.From, r.To)
+	}
+	// The node that is stepped past may be the one that all other kubelets wait for.
+	if p.blocked > 0 && ca.Name == policy.KubernetesCA {
+		if err := tx.EndWave(ctx); err != nil {
+			return err
+		}
+	}
+	// Whoever had a node's files has its kube-signer's token, and could make more until its identity was retired.
+	// Honest agents make new ones.
+	if r.Compromised {
+		if err := tx.DeleteSignerTokens(ctx); err != nil {
+			return err
+		}
 	}
 	return tx.SaveRotation(ctx, ca, r, changed)
 }

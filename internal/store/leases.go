@@ -33,7 +33,7 @@ func (tx *Tx) ClaimLease(ctx context.Context, service, node string, anew bool) (
 	return all(ctx, &tx.Reader, pgx.RowTo[string], `
 		WITH l AS (
 			INSERT INTO leases VALUES ($1, $2, $3, false, clock_timestamp(), $4) ON CONFLICT (cluster_id, service)
-			DO UPDATE SET node = $3, asked_at = $4, claimed_at = CASE WHEN $5 THEN excluded.claimed_at ELSE leases.claimed_at END
+			DO UPDATE SET node = $3, granted = false, asked_at = $4, claimed_at = CASE WHEN $5 THEN excluded.claimed_at ELSE leases.claimed_at END
 			RETURNING *
 		)
 		SELECT n.name FROM l, nodes n WHERE n.cluster_id = $1 AND n.name <> $3 AND (NOT n.cut_off OR l.service = 'etcd') AND `+isMember+`

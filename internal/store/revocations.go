@@ -103,6 +103,18 @@ func (tx *Tx) revoke(ctx context.Context, indexed, condition string, args pgx.Na
 	if err != nil {
 		return nil, err
 	}
+	// A token that a node's identity may have made ends with it.
+	var nodes []string
+	for _, r := range revoked {
+		if r.Profile == policy.NodeProfile && !r.Already {
+			nodes = append(nodes, r.Holder)
+		}
+	}
+	if len(nodes) > 0 {
+		if err := tx.DeleteSignerTokens(ctx, nodes...); err != nil {
+			return nil, err
+		}
+	}
 	// A revoked certificate stops alerting. If it was never installed, the one that the node still uses takes its
 	// place, unless that is revoked too.
 	const held = " WHERE (cluster_id, holder, profile) = ($1, $2, $3) AND "

@@ -87,11 +87,18 @@ func (tx *Tx) DeleteToken(ctx context.Context, id string) error {
 	return err
 }
 
-// DeleteSignerTokens revokes the kube-signer tokens that a node made for itself.
-func (tx *Tx) DeleteSignerTokens(ctx context.Context, n *Node) error {
-	ids, err := all(ctx, &tx.Reader, pgx.RowTo[string], "DELETE FROM tokens WHERE node_id = $1 AND role = $2 RETURNING id", n.ID, openapi.RoleKubeSigner)
-	for _, id := range ids {
-		tx.Record("token.revoke", id, "role %s, node %s", openapi.RoleKubeSigner, n.Name)
+// DeleteSignerTokens revokes the kube-signer tokens that some nodes made for themselves, or with none named, all of them.
+func (tx *Tx) DeleteSignerTokens(ctx context.Context, nodes ...string) error {
+	type token struct{ ID, Node string }
+	condition, args := "true", []any{tx.clusterID, openapi.RoleKubeSigner}
+	if len(nodes) > 0 {
+		condition, args = "n.name = ANY($3)", append(args, nodes)
+	}
+	deleted, err := all(ctx, &tx.Reader, pgx.RowToStructByPos[token], `
+		DELETE FROM tokens t USING nodes n WHERE n.cluster_id = $1 AND t.node_id = n.id AND t.role = $2 AND `+condition+`
+		RETURNING t.id, n.name`, args...)
+	for _, t := range deleted {
+		tx.Record("token.revoke", t.ID, "role %s, node %s", openapi.RoleKubeSigner, t.Node)
 	}
 	return err
 }

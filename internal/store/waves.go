@@ -47,3 +47,9 @@ func (tx *Tx) LeaveWave(ctx context.Context, node string, healthy bool) error {
 	_, err := tx.exec(ctx, "UPDATE waves SET state = CASE WHEN $3 THEN 'healthy' ELSE 'released' END WHERE cluster_id = $1 AND node = $2", tx.clusterID, node, healthy)
 	return err
 }
+
+// EndWave ends every node's lease.
+func (tx *Tx) EndWave(ctx context.Context) error {
+	_, err := tx.exec(ctx, "DELETE FROM waves WHERE cluster_id = $1", tx.clusterID)
+	return err
+}

@@ -52,6 +52,9 @@ func TestKubeletsRestartOneFirstAndThenATenthAtATime(t *testing.T) {
 		}
 	}
 
+	c.addNode("member", []string{openapi.Etcd})
+	refused(c.PostLease(ctx, c.name, "member", openapi.LeaseRequest{Service: "kubelet"}))(t, "role_not_allowed")
+
 	// An operator's release of a dead node proves nothing.
 	finish(false, wave(1)...)
 	finish(true, wave(1)...)
@@ -69,8 +72,19 @@ func TestKubeletsRestartOneFirstAndThenATenthAtATime(t *testing.T) {
 	c.service.Advance(11 * time.Minute)
 	finish(true, wave(1)...)
 
-	c.addNode("member", []string{openapi.Etcd})
-	refused(c.PostLease(ctx, c.name, "member", openapi.LeaseRequest{Service: "kubelet"}))(t, "role_not_allowed")
+	// A dead holder stops the others until a step is forced past it, or for a minute after a compromise.
+	wave(3)
+	c.service.Advance(time.Hour)
+	wave(0)
+	c.force("kubernetes")
+	wave(1)
+	c.force("kubernetes")
+	c.force("kubernetes")
+	c.rotate("kubernetes", openapi.RotationSpec{Compromised: true, Acknowledge: true})
+	wave(1)
+	wave(0)
+	c.service.Advance(2 * time.Minute)
+	wave(1)
 }
 
 func TestNoMoreThanAWaveOfKubeletsRestartsAfterOneThatStaysDown(t *testing.T) {
@@ -117,12 +131,26 @@ func TestAControlPlaneNodeMakesATokenForItsOwnKubeSignerAlone(t *testing.T) {
 
 	must(c.PutNodeAdmission(ctx, c.name, "cp1", openapi.NodeAdmission{Renewal: openapi.RenewalBlocked}))(t)
 	refused(cp1.CreateToken(ctx, own))(t, "renewal_blocked")
+	equal(t, "it outlasts the block", works(second), false)
 	must(c.PutNodeAdmission(ctx, c.name, "cp1", openapi.NodeAdmission{Renewal: openapi.RenewalAuto}))(t)
-	c.addNode("cp1", worker)
-	equal(t, "it outlasts the role", works(second), false)
 
-	c.addNode("cp1", member)
-	third := must(cp1.CreateToken(ctx, own))(t)
-	must(c.RevokeNode(ctx, c.name, "cp1", openapi.RevokeRequest{}))(t)
-	equal(t, "it outlasts the node", works(third), false)
+	byAdmin := c.token(own)
+	for _, end := range []struct {
+		what  string
+		cause func(identity *leaf)
+	}{
+		{"the role", func(*leaf) { c.addNode("cp1", worker); c.addNode("cp1", member) }},
+		{"the identity", func(identity *leaf) { c.revoke(identity, "") }},
+		{"a compromise", func(*leaf) {
+			c.rotate("etcd", openapi.RotationSpec{Compromised: true, Acknowledge: true})
+			c.force("etcd")
+		}},
+		{"the node", func(*leaf) { must(c.RevokeNode(ctx, c.name, "cp1", openapi.RevokeRequest{}))(t) }},
+	} {
+		identity := c.issue("node", "cp1")
+		token := must(c.showing(identity).CreateToken(ctx, own))(t)
+		end.cause(identity)
+		equal(t, "it outlasts "+end.what, works(token), false)
+	}
+	equal(t, "an admin's token works", works(byAdmin), true)
 }

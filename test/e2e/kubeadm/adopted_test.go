@@ -20,6 +20,7 @@ var (
 const managerManifest = "/etc/kubernetes/manifests/kube-controller-manager.yaml"
 
 func TestAStockClusterIsAdoptedAndABadRestartStopsItsRotation(t *testing.T) {
+	shareMachine(t)
 	c := newCluster(t)
 	c.step("stock kubeadm", c.buildStock)
 	c.step("adoption", c.adopt)

@@ -176,6 +176,13 @@ func (c *cluster) step(name string, run func()) {
 	c.t.Logf("--- %s took %s", name, time.Since(began).Round(time.Second))
 }
 
+// shareMachine lets the rest of a test run beside others, since it times nothing. In a long run some does.
+func shareMachine(t *testing.T) {
+	if os.Getenv("LAB_ROUNDS") == "" {
+		t.Parallel()
+	}
+}
+
 func wantText(t *testing.T, got string, wanted ...string) {
 	t.Helper()
 	for _, want := range wanted {

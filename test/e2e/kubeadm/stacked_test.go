@@ -38,6 +38,7 @@ func TestAStackedClusterIsBuiltRotatedUpgradedAndRejoined(t *testing.T) {
 		c.wantRefused(old)
 		c.wantOneAtATime(began)
 	})
+	shareMachine(t)
 	c.step("loss of power", c.losePower)
 	c.step("init phases", c.runInitPhases)
 	c.step("upgrade", c.upgrade)

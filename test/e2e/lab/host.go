@@ -101,7 +101,7 @@ func (h *Host) PowerOn() {
 
 	var script string
 	for _, tree := range cgroupTrees {
-		group := filepath.Join(tree, cgroupName(h.Name))
+		group := filepath.Join(tree, l.groups+h.Name)
 		harness.Check(t, os.Mkdir(group, 0o755))
 		script += "echo $$ >" + group + "/cgroup.procs; "
 	}
@@ -148,7 +148,7 @@ func (h *Host) PowerOff() {
 	h.network.close()
 	h.nspawn, h.pid = nil, 0
 	for _, tree := range cgroupTrees {
-		harness.Check(h.lab.t, removeCgroup(filepath.Join(tree, cgroupName(h.Name))))
+		harness.Check(h.lab.t, removeCgroup(filepath.Join(tree, h.lab.groups+h.Name)))
 	}
 }
 

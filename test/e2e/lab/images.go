@@ -92,6 +92,9 @@ func (l *Lab) programImage(name, program, source string) string {
 	i := l.newImage()
 	i.config.Env, i.config.Entrypoint = []string{"PATH=/usr/local/bin"}, []string{program}
 	i.copy(source, "/usr/local/bin/"+program, 0)
+	if program == "pause" {
+		i.copy(source, "/pause", 0)
+	}
 	for _, library := range regexp.MustCompile(`/\S+`).FindAllString(harness.Run(l.t, "ldd", harness.Program(l.t, "kubelet")), -1) {
 		i.copy(library, library, 0)
 	}

@@ -18,6 +18,7 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -29,10 +30,12 @@ import (
 
 // A Lab is a private network, 192.0.2.0/24, and the hosts on it.
 type Lab struct {
-	t     *testing.T
-	dir   string
-	hub   *namespace
-	names map[string]string
+	t   *testing.T
+	dir string
+	// groups starts the name of each host's cgroups.
+	groups string
+	hub    *namespace
+	names  map[string]string
 	// Hosts are in the order in which they were added.
 	Hosts []*Host
 	// images holds the archive of each image that has been built, by name.
@@ -41,17 +44,20 @@ type Lab struct {
 
 const gateway = "192.0.2.1"
 
+var labs atomic.Int64
+
 // New makes the network. Names are what every host's /etc/hosts resolves, with their addresses.
 func New(t *testing.T, names map[string]string) *Lab {
 	t.Helper()
 	checkMachine(t)
-	before := machineSettings()
+	groups := fmt.Sprintf("%s%d-%d-", cgroupPrefix, os.Getpid(), labs.Add(1))
+	before := machineSettings(groups)
 	t.Cleanup(func() {
-		if after := machineSettings(); !maps.Equal(before, after) {
+		if after := machineSettings(groups); !maps.Equal(before, after) {
 			t.Errorf("the machine's settings went from\n%v\nto\n%v", before, after)
 		}
 	})
-	l := &Lab{t: t, dir: t.TempDir(), names: names, images: map[string]string{}}
+	l := &Lab{t: t, dir: t.TempDir(), groups: groups, names: names, images: map[string]string{}}
 	l.hub = newNamespace(t)
 	t.Cleanup(l.hub.close)
 	l.hub.ip("link add hub type bridge", "addr add "+gateway+"/24 dev hub", "link set hub up")
@@ -169,8 +175,9 @@ func removeCgroup(group string) (err error) {
 	return err
 }
 
-// machineSettings reads the sysctls that a kubelet, kube-proxy or systemd would set, and lists the top cgroups.
-func machineSettings() map[string]string {
+// machineSettings reads the sysctls that a kubelet, kube-proxy or systemd would set, and lists the cgroups
+// that a kubelet or the lab would make.
+func machineSettings(groups string) map[string]string {
 	settings := map[string]string{}
 	for _, name := range strings.Fields(`vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops kernel/pid_max
 		kernel/core_pattern kernel/keys/root_maxkeys kernel/keys/root_maxbytes fs/file-max fs/nr_open net/ipv4/ip_forward
@@ -183,12 +190,10 @@ func machineSettings() map[string]string {
 		entries, _ := os.ReadDir(tree)
 		for _, entry := range entries {
 			name := entry.Name()
-			if entry.IsDir() && (strings.HasPrefix(name, "kube") || strings.HasPrefix(name, "k8s") || strings.HasPrefix(name, cgroupName(""))) {
+			if entry.IsDir() && (strings.HasPrefix(name, "kube") || strings.HasPrefix(name, "k8s") || strings.HasPrefix(name, groups)) {
 				settings[tree] += name + " "
 			}
 		}
 	}
 	return settings
 }
-
-func cgroupName(host string) string { return fmt.Sprintf("%s%d-%s", cgroupPrefix, os.Getpid(), host) }

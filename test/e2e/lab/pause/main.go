@@ -7,12 +7,17 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"syscall"
 )
 
 func main() {
 	fmt.Println(strings.Join(os.Args[1:], " "))
+	// kubeadm upgrade runs a Job that asks for the version, and must end.
+	if slices.Contains(os.Args, "-v") {
+		return
+	}
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM)
 	<-stop
