@@ -8,6 +8,8 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync"
+	"time"
 )
 
 // invoke restarts or reloads the services of a batch: by the user's command, else as static pods, else through systemd.
@@ -22,9 +24,9 @@ func (r *restarter) invoke(ctx context.Context, b batch) error {
 			return err
 		}
 		defer pods.close()
-		if err := pods.drain(ctx, b, r.processes); err != nil {
-			return err
-		}
+	}
+	if err := r.drain(ctx, b, pods); err != nil {
+		return err
 	}
 	// What has been drained is started again whatever else fails.
 	var failures []error
@@ -45,6 +47,39 @@ func (r *restarter) invoke(ctx context.Context, b batch) error {
 		failures = append(failures, err)
 	}
 	return errors.Join(failures...)
+}
+
+// drain takes a batch's API server and etcd member out of service before they are restarted.
+func (r *restarter) drain(ctx context.Context, b batch, pods *staticPods) error {
+	handOver := func() {
+		etcd := b.find(etcdService)
+		if etcd == nil || len(r.record(etcd).Restart.Leases) == 0 {
+			return
+		}
+		if moved, err := r.prober.handOver(ctx, etcd); err != nil {
+			r.log.Warn("etcd hands its leadership over as it stops, since it did not when asked", "cause", err)
+		} else if moved {
+			r.log.Info("etcd has handed its leadership over")
+		}
+	}
+	api := b.find(apiServerService)
+	if !api.isPod() {
+		handOver()
+		return nil
+	}
+	// The quietest moment is when the balancer has stopped sending requests here, and nothing has stopped yet.
+	delay := shutdownDelay(r.processes.of(api.program))
+	var quiet sync.WaitGroup
+	defer quiet.Wait()
+	if delay > time.Second {
+		quiet.Go(func() {
+			sleep(ctx, delay-time.Second)
+			handOver()
+		})
+	} else {
+		handOver()
+	}
+	return pods.drain(ctx, b, delay)
 }
 
 // runCommand keeps the output in a file, because it may hold secrets that a report must not, and because

@@ -63,9 +63,11 @@ type endpoint struct {
 // at is the same endpoint on another node.
 func (e endpoint) at(host string) endpoint {
 	_, port, _ := net.SplitHostPort(e.address)
-	health := *e.health
-	health.Host = net.JoinHostPort(host, health.Port())
-	return endpoint{net.JoinHostPort(host, port), &health}
+	there := endpoint{address: net.JoinHostPort(host, port)}
+	if e.health != nil {
+		there.health = &url.URL{Scheme: e.health.Scheme, Host: net.JoinHostPort(host, e.health.Port()), Path: e.health.Path}
+	}
+	return there
 }
 
 // observe probes a service.
@@ -184,7 +186,7 @@ func (p *prober) probe(ctx context.Context, s *service, e endpoint) *probeResult
 		}
 	}
 	if e.health != nil && seen.cause == nil {
-		_, seen.cause = p.fetch(ctx, s, e.health, seen)
+		_, seen.cause = p.fetch(ctx, s, e.health, "", seen)
 	}
 	seen.healthy, seen.refused = seen.cause == nil, errors.Is(seen.cause, syscall.ECONNREFUSED)
 	return seen
@@ -213,8 +215,8 @@ func (p *prober) dialer(s *service, seen *probeResult) *tls.Dialer {
 	}}
 }
 
-// fetch returns the body of a page that answers 200.
-func (p *prober) fetch(ctx context.Context, s *service, page *url.URL, seen *probeResult) ([]byte, error) {
+// fetch returns the body of a page that answers 200. With a body of its own it is a POST.
+func (p *prober) fetch(ctx context.Context, s *service, page *url.URL, body string, seen *probeResult) ([]byte, error) {
 	// The connection is made here, since a transport's own dial may outlive the request and go on writing to seen.
 	dial := new(net.Dialer).DialContext
 	if page.Scheme == "https" {
@@ -225,7 +227,11 @@ func (p *prober) fetch(ctx context.Context, s *service, page *url.URL, seen *pro
 		return nil, err
 	}
 	defer conn.Close()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, page.String(), nil)
+	method := http.MethodGet
+	if body != "" {
+		method = http.MethodPost
+	}
+	request, err := http.NewRequestWithContext(ctx, method, page.String(), strings.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
@@ -238,7 +244,7 @@ func (p *prober) fetch(ctx context.Context, s *service, page *url.URL, seen *pro
 	if response.StatusCode != http.StatusOK {
 		return nil, fmt.Errorf("%s answers %s", page.Path, response.Status)
 	}
-	return io.ReadAll(io.LimitReader(response.Body, 4<<20))
+	return io.ReadAll(io.LimitReader(response.Body, 1<<20))
 }
 
 // advertises reports whether a service asks its clients for exactly the CAs that are on disk under these names.

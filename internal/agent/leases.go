@@ -48,7 +48,7 @@ func (r *restarter) askFor(ctx context.Context, name string) (*openapi.Lease, er
 	lease, err := r.client.PostLease(ctx, r.state.Cluster, r.state.Node, request)
 	if s := r.service(name); err == nil && !lease.Granted && lease.Holder == r.state.Node && s != nil {
 		unproven := slices.DeleteFunc(slices.Clone(r.assignment.Peers), func(peer openapi.Peer) bool { return !slices.Contains(lease.WaitingFor, peer.Name) })
-		healthy := r.prober.probePeers(ctx, s, unproven)
+		healthy := r.prober.probePeers(ctx, s, r.prober.endpointOf(s), unproven)
 		if request.SeenHealthy = slices.Sorted(maps.Keys(healthy)); len(healthy) > 0 {
 			lease, err = r.client.PostLease(ctx, r.state.Cluster, r.state.Node, request)
 		}

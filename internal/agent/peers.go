@@ -1,20 +1,16 @@
 package agent
 
 import (
-	"bytes"
 	"context"
-	"maps"
-	"slices"
 	"sync"
 
-	"caserver/internal/kubeadm"
 	"caserver/openapi"
 )
 
-// probePeers probes other members at this node's ports. It returns those that are healthy and show a certificate
+// probePeers probes other members at an endpoint like this node's. It returns those that are healthy and show a certificate
 // of the cluster's CA for that member.
-func (p *prober) probePeers(ctx context.Context, s *service, peers []openapi.Peer) map[string]*probeResult {
-	e, l := p.endpointOf(s), p.leaf(s.serves)
+func (p *prober) probePeers(ctx context.Context, s *service, e endpoint, peers []openapi.Peer) map[string]*probeResult {
+	l := p.leaf(s.serves)
 	if s.program == "" || e.address == "" || l == nil {
 		return nil
 	}
@@ -30,25 +26,4 @@ func (p *prober) probePeers(ctx context.Context, s *service, peers []openapi.Pee
 		}
 	})
 	return healthy
-}
-
-// leadsAhead reports whether this node's etcd member is the leader, while another has yet to restart with the
-// trust that is on disk here. etcd drops a write that reaches it in the instant of a change of leader, and a leader
-// that goes last makes one such change in place of up to one for each member.
-func (p *prober) leadsAhead(ctx context.Context, etcd *service) bool {
-	e := p.endpointOf(etcd)
-	if e.health == nil {
-		return false
-	}
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
-	defer cancel()
-	metrics, _ := p.fetch(ctx, etcd, e.health.JoinPath("../metrics"), &probeResult{})
-	if !bytes.Contains(metrics, []byte("\netcd_server_is_leader 1\n")) {
-		return false
-	}
-	members := slices.DeleteFunc(slices.Clone(p.assignment.Peers), func(peer openapi.Peer) bool { return !slices.Contains(peer.Roles, openapi.Etcd) })
-	healthy := slices.Collect(maps.Values(p.probePeers(ctx, etcd, members)))
-	behind := func(seen *probeResult) bool { return len(seen.clientCAs) > 0 && !p.advertises(seen, kubeadm.EtcdCA) }
-	// While a member is away the lease holds this one back, and names that member.
-	return len(healthy) == len(members) && slices.ContainsFunc(healthy, behind)
 }

@@ -33,7 +33,7 @@ const (
 type staticPods struct {
 	conn    *grpc.ClientConn
 	runtime cri.RuntimeServiceClient
-	// pods holds the runtime's filter for each service's pod. It is missing where the kubelet has yet to make one.
+	// pods holds the runtime's filter for each service's pod. It is missing where there is none left to restart.
 	pods map[*service]map[string]string
 }
 
@@ -98,26 +98,25 @@ func (p *staticPods) find(ctx context.Context, s *service) error {
 //
 //  1. It gets SIGTERM. With --shutdown-delay-duration it goes on serving for that long while /readyz fails, so that
 //     the load balancer stops sending it connections. Then it closes its port.
-//  2. Its controller manager and scheduler are stopped just before that, while they can still hand over their leadership.
+//  2. Its controller manager and scheduler are restarted just before that, while they can still hand over their leadership.
 //  3. It finishes its requests, and is killed if it still waits for watches.
-func (p *staticPods) drain(ctx context.Context, b batch, processes processList) error {
+func (p *staticPods) drain(ctx context.Context, b batch, delay time.Duration) error {
 	api := b.find(apiServerService)
-	if !api.isPod() {
-		return nil
-	}
-	delay := shutdownDelay(processes.of(api.program))
 	var stopping errgroup.Group
 	stopping.Go(func() error { return p.stop(ctx, api, max(delay, balancerDelay-requestGrace)+requestGrace) })
 	for _, name := range []string{managerService, schedulerService} {
 		if client := b.find(name); client.isPod() {
 			stopping.Go(func() error {
-				// The kubelet may start it again at once, and by then it must find the port closed.
+				// Its successor must find the port closed, or it could become the leader and then lose that.
 				sleep(ctx, delay-300*time.Millisecond)
-				return p.stop(ctx, client, stopGrace)
+				return p.recreate(ctx, client)
 			})
 		}
 	}
-	return stopping.Wait()
+	err := stopping.Wait()
+	delete(p.pods, b.find(managerService))
+	delete(p.pods, b.find(schedulerService))
+	return err
 }
 
 // shutdownDelay is how long an API server goes on serving after SIGTERM.

@@ -18,8 +18,9 @@ import (
 	"caserver/openapi"
 )
 
-// longestCross bounds the cross-certificates that a leaf carries, however often its CA is rotated.
-const longestCross = 4
+// longestCross bounds the cross-certificates that a leaf carries, however often its CA is rotated. Java's servers
+// refuse a chain of more than eight.
+const longestCross = 7
 
 // Start begins a rotation.
 func (s *Service) Start(ctx context.Context, by store.Actor, cluster, name string, spec openapi.RotationSpec) (*openapi.Rotation, error) {
@@ -246,6 +247,11 @@ func consequences(r *store.Rotation, old, g *store.Generation, acknowledged bool
 	case r.Mode == openapi.RotationModeRenew || old.CA == policy.ServiceAccount || old.CA == policy.NodeCA:
 	case policy.CannotCrossSign(old.Chain[0], now) != "":
 		grave = fmt.Sprintf("The old CA %s and cannot cross-sign, so %s.", policy.CannotCrossSign(old.Chain[0], now), strangers)
+	}
+	crossSigns := grave == "" && r.Mode == openapi.RotationModeReplace && old.CA != policy.NodeCA
+	if crossSigns && len(old.Intermediates) >= longestCross && old.Intermediates[longestCross-1].NotAfter.After(now) {
+		warnings = append(warnings, fmt.Sprintf("A certificate carries at most %d cross-certificates, so clients that know only %s will fail to verify the servers. Restart pods of that age first.",
+			longestCross, old.Intermediates[longestCross-1].Issuer))
 	}
 	if grave != "" && !acknowledged {
 		return nil, problem.New(problem.NeedsAcknowledgement, "%s To accept that, set acknowledge.", grave)

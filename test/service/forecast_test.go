@@ -2,6 +2,7 @@ package service
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -112,4 +113,19 @@ func TestAClustersRotationLeavesNoOutsideRootUnasked(t *testing.T) {
 	refused(c.StartClusterRotation(ctx, c.name, openapi.ClusterRotationSpec{}))(t, "rotation_blocked", "outside root", "except")
 	started := must(c.StartClusterRotation(ctx, c.name, openapi.ClusterRotationSpec{Except: []string{"Team"}}))(t)
 	inOrder(t, "rotating", each(started.Items, func(r openapi.Rotation) string { return r.CA }), "node", "db")
+}
+
+func TestARotationWarnsBeforeItLeavesTheOldestCABehind(t *testing.T) {
+	c := onShared(t).generic()
+	first := c.bundle("db")[0]
+	for i := range 8 {
+		warnings := c.rotate("db", openapi.RotationSpec{}).Warnings
+		c.force("db")
+		c.force("db")
+		c.awaitPhase("db", openapi.PhaseDone)
+		l := c.host("app", "")
+		equal(t, "the first CA verifies", c.trusts(l, first), i < 7)
+		equal(t, "a warning names it", strings.Contains(fmt.Sprint(warnings), first.Subject.String()), i == 7)
+		c.revoke(l, "")
+	}
 }

@@ -12,6 +12,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -25,11 +26,13 @@ import (
 const slowest = 3 * time.Second
 
 // A user calls the API through the balancer, never retries, and keeps the CA and the token that it started with.
-// Each request has a new connection, so it meets the certificates and the servers of that moment.
+// Most requests have a new connection, and so meet the certificates and the servers of that moment.
 type user struct {
 	*cluster
 	roots *x509.CertPool
 	token string
+	// lasting keeps one HTTP/2 connection for as long as it can, as client-go does.
+	lasting *http.Transport
 }
 
 func (c *cluster) newUser() *user {
@@ -38,7 +41,10 @@ func (c *cluster) newUser() *user {
 	harness.Check(c.t, err)
 	cp1.Run(`kubectl create serviceaccount user
 		kubectl create clusterrolebinding user --clusterrole cluster-admin --serviceaccount default:user`)
-	u := &user{c, roots, cp1.Run("kubectl create token user --duration 24h")}
+	u := &user{cluster: c, roots: roots, token: cp1.Run("kubectl create token user --duration 24h")}
+	u.lasting = u.connect(&tls.Config{})
+	u.lasting.DisableKeepAlives, u.lasting.ForceAttemptHTTP2 = false, true
+	c.t.Cleanup(u.lasting.CloseIdleConnections)
 	harness.Eventually(c.t, "the user's first write", u.write)
 	return u
 }
@@ -47,7 +53,7 @@ func (c *cluster) newUser() *user {
 func (u *user) write() error {
 	name := "user-" + strconv.Itoa(rand.N(20))
 	body := fmt.Sprintf(`{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": %q}, "data": {"at": "%d"}}`, name, time.Now().UnixNano())
-	return u.call(&tls.Config{}, "PATCH", "/configmaps/"+name+"?fieldManager=user", body,
+	return call(u.connect(&tls.Config{}), "PATCH", "/configmaps/"+name+"?fieldManager=user", body,
 		"Authorization", "Bearer "+u.token, "Content-Type", "application/apply-patch+yaml")
 }
 
@@ -57,10 +63,22 @@ func (u *user) read() error {
 	if err != nil {
 		return err
 	}
-	return u.call(config, "GET", "/configmaps", "")
+	return call(u.connect(config), "GET", "/configmaps", "")
 }
 
-func (u *user) call(config *tls.Config, method, path, body string, headers ...string) error {
+func (u *user) readAgain() error {
+	return call(u.lasting, "GET", "/configmaps", "", "Authorization", "Bearer "+u.token)
+}
+
+func (u *user) connect(config *tls.Config) *http.Transport {
+	config.RootCAs = u.roots
+	dial := func(ctx context.Context, network, _ string) (net.Conn, error) {
+		return u.Dial(ctx, network, balancerIP+":6443")
+	}
+	return &http.Transport{TLSClientConfig: config, DisableKeepAlives: true, DialContext: dial}
+}
+
+func call(transport *http.Transport, method, path, body string, headers ...string) error {
 	request, err := http.NewRequest(method, "https://k8s.example.com:6443/api/v1/namespaces/default"+path, strings.NewReader(body))
 	if err != nil {
 		return err
@@ -68,11 +86,7 @@ func (u *user) call(config *tls.Config, method, path, body string, headers ...st
 	for i := 0; i < len(headers); i += 2 {
 		request.Header.Set(headers[i], headers[i+1])
 	}
-	config.RootCAs = u.roots
-	dial := func(ctx context.Context, network, _ string) (net.Conn, error) {
-		return u.Dial(ctx, network, balancerIP+":6443")
-	}
-	client := http.Client{Timeout: 20 * time.Second, Transport: &http.Transport{TLSClientConfig: config, DisableKeepAlives: true, DialContext: dial}}
+	client := http.Client{Timeout: 20 * time.Second, Transport: transport}
 	response, err := client.Do(request)
 	if err != nil {
 		return err
@@ -89,10 +103,20 @@ func (u *user) call(config *tls.Config, method, path, body string, headers ...st
 type traffic struct {
 	requests int
 	slowest  time.Duration
-	faults   []string
+	faults   []fault
 }
 
-// during makes five writes and five reads a second while work runs. None waits for the one before it.
+// A fault is a request that failed, or was slow.
+type fault struct {
+	began time.Time
+	text  string
+}
+
+func (f fault) String() string {
+	return f.began.Format("15:04:05.000 ") + strings.TrimSpace(f.text) + "\n"
+}
+
+// during makes five requests of each kind a second while work runs. None waits for the one before it.
 func (u *user) during(work func()) (seen traffic) {
 	var mu sync.Mutex
 	var requests sync.WaitGroup
@@ -102,17 +126,17 @@ func (u *user) during(work func()) (seen traffic) {
 			select {
 			case <-stop:
 				return
-			case <-time.After(100 * time.Millisecond):
+			case <-time.After(time.Second / 15):
 			}
 			requests.Go(func() {
 				began := time.Now()
-				err := []func() error{u.write, u.read}[i%2]()
+				err := []func() error{u.write, u.read, u.readAgain}[i%3]()
 				took := time.Since(began)
 				mu.Lock()
 				defer mu.Unlock()
 				seen.requests, seen.slowest = seen.requests+1, max(seen.slowest, took)
 				if err != nil || took > slowest {
-					seen.faults = append(seen.faults, fmt.Sprintf("%s: %s took %s: %v", began.Format("15:04:05.000"), []string{"write", "read"}[i%2], took.Round(time.Millisecond), err))
+					seen.faults = append(seen.faults, fault{began, fmt.Sprintf("%s took %s: %v", []string{"write", "read", "read over HTTP/2"}[i%3], took.Round(time.Millisecond), err)})
 				}
 			})
 		}
@@ -136,13 +160,42 @@ func (u *user) rotate(command string, limit time.Duration) {
 		took = time.Since(began)
 	})
 	u.t.Logf("%s took %s: %d requests, %d failed or slow, the slowest %s", command, took.Round(time.Second), seen.requests, len(seen.faults), seen.slowest.Round(time.Millisecond))
-	if seen.requests == 0 || len(seen.faults) > 0 {
-		u.t.Errorf("the user noticed:\n%s", strings.Join(seen.faults[:min(len(seen.faults), 20)], "\n"))
+	if faults := u.withoutKnownLimits(began, seen.faults); seen.requests == 0 || len(faults) > 0 {
+		u.t.Errorf("the user noticed:\n%v", faults[:min(len(faults), 20)])
 	}
 	if took > limit {
 		u.t.Errorf("it must take under %s", limit)
 	}
 	u.wantNoCrash(began)
+}
+
+// withoutKnownLimits logs and leaves out the two failures that the manual says no order of restarts can prevent: a
+// write made in the instant of a handover of etcd's leadership, of which each phase may have one, and a request on
+// a lasting connection that crosses the API server's GOAWAY.
+func (c *cluster) withoutKnownLimits(since time.Time, faults []fault) []fault {
+	c.t.Helper()
+	var handovers []time.Time
+	for _, h := range c.nodes {
+		logs, _ := h.Try("cat /var/log/pods/kube-system_etcd-*/etcd/*.log | grep 'starts to transfer leadership'")
+		for line := range strings.Lines(logs) {
+			if at, _ := time.Parse(time.RFC3339Nano, strings.Fields(line)[0]); at.After(since) {
+				handovers = append(handovers, at)
+			}
+		}
+	}
+	if len(handovers) > 2 {
+		c.t.Errorf("etcd's leadership was handed over at %v", handovers)
+	}
+	return slices.DeleteFunc(faults, func(f fault) bool {
+		byEtcd := strings.HasPrefix(f.text, "write") && (strings.Contains(f.text, "etcdserver: ") || strings.Contains(f.text, "raft proposal dropped"))
+		during := slices.ContainsFunc(handovers, func(at time.Time) bool { return at.Sub(f.began).Abs() < 100*time.Millisecond })
+		crossed := strings.HasPrefix(f.text, "read over HTTP/2") && strings.Contains(f.text, "apiserver is shutting down")
+		known := byEtcd && during || crossed
+		if known {
+			c.t.Logf("a known limit: %v", f)
+		}
+		return known
+	})
 }
 
 func (c *cluster) wantNoCrash(since time.Time) {

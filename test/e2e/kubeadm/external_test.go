@@ -31,9 +31,6 @@ func TestAClusterWithEtcdOnHostsOfItsOwnIsRotated(t *testing.T) {
 			// The agent's unit starts on a host that has never run a kubelet.
 			h.Run("test ! -e /var/lib/kubelet")
 			c.follow(c.commands("etcd on hosts of its own", as("etcd1", name)...)[1:]...)
-			if name == "etcd3" {
-				h.Run(`sed -i '/--listen-client-urls/a\    - --listen-client-http-urls=https://127.0.0.1:2382' /etc/kubernetes/manifests/etcd.yaml`)
-			}
 			h.Write("/etc/kubelet.yaml", standaloneKubelet)
 			h.Write("/etc/default/kubelet", "KUBELET_KUBECONFIG_ARGS=\nKUBELET_CONFIG_ARGS=--config=/etc/kubelet.yaml\n")
 			h.Run("systemctl start kubelet")
@@ -45,11 +42,20 @@ func TestAClusterWithEtcdOnHostsOfItsOwnIsRotated(t *testing.T) {
 			c.boot(name, lab.Current, controlPlanePrograms...)
 		}
 		c.boot("w1", lab.Current)
-		c.follow(c.commands("The first node", only...)...)
+		first := c.commands("The first node", only...)
+		c.follow(first[:len(first)-1]...)
+		// Here the kubelets also have serving certificates, which only kube-signer can get them.
+		c.nodes["cp1"].Run(`printf '%s\n' --- 'apiVersion: kubelet.config.k8s.io/v1beta1' 'kind: KubeletConfiguration' 'serverTLSBootstrap: true' >>kubeadm.yaml`)
+		c.follow(first[len(first)-1])
 		c.follow(c.commands("More control-plane nodes", only...)...)
 		c.follow(c.commands("More control-plane nodes", append(as("cp2", "cp3"), only...)...)...)
 		c.follow(c.commands("Workers")...)
 		c.awaitReady("cp1", "cp2", "cp3", "w1")
+		// One member serves its health on a port of its own. kubeadm's checks want it on the client port, so this comes last.
+		etcd3 := c.nodes["etcd3"]
+		etcd3.Run(`manifest=/etc/kubernetes/manifests/etcd.yaml
+			sed '/--listen-client-urls/a\    - --listen-client-http-urls=https://127.0.0.1:2382' $manifest >manifest; mv manifest $manifest`)
+		etcd3.Await("ss -Hltn 'sport = 2382' | grep LISTEN")
 		c.awaitQuiet()
 		u = c.newUser()
 	})
@@ -57,5 +63,6 @@ func TestAClusterWithEtcdOnHostsOfItsOwnIsRotated(t *testing.T) {
 		wantText(t, c.admin.Run("caserver ca rotate etcd -c prod --dry-run"), "etcd, 2 times on etcd1, etcd2, etcd3")
 		u.rotateEverything()
 		c.wantLogs("w1")
+		c.nodes["w1"].Run("curl -sS --cacert /etc/kubernetes/pki/ca.crt https://192.0.2.21:10250/healthz | grep Unauthorized")
 	})
 }

@@ -154,7 +154,7 @@ func (h *Host) importImage(archive string) {
 var (
 	// A kubelet that stops a container, as it does when a probe fails, gives it the 30 s of kubeadm's manifests.
 	stoppedOnPurpose = regexp.MustCompile(`(?:StopContainer for \\"(\w{64})\\" with timeout (?:[0-9]|[12][0-9]) |(?:StopPodSandbox for|Kill container) \\"(\w{64})\\")`)
-	containerCreated = regexp.MustCompile(`ContainerMetadata\{Name:([\w-]+),.* returns container id \\"(\w{64})`)
+	containerCreated = regexp.MustCompile(`within sandbox \\"(\w{64}).*ContainerMetadata\{Name:([\w-]+),.* returns container id \\"(\w{64})`)
 	containerEnded   = regexp.MustCompile(`"shim disconnected" id=(\w{64})`)
 )
 
@@ -167,15 +167,17 @@ func (h *Host) Journal(since time.Time, arguments string) string {
 // Crashes lists the containers and units that have ended since a moment without being told to.
 func (h *Host) Crashes(since time.Time) (crashes []string) {
 	h.lab.t.Helper()
-	names, stopped := map[string]string{}, map[string]bool{}
+	names, sandboxes, stopped := map[string]string{}, map[string]string{}, map[string]bool{}
 	for _, match := range containerCreated.FindAllStringSubmatch(h.Journal(time.UnixMilli(1), "-u containerd"), -1) {
-		names[match[2]] = match[1]
+		sandboxes[match[3]], names[match[3]] = match[1], match[2]
 	}
 	for line := range strings.Lines(h.Journal(since, "-u containerd")) {
 		if match := stoppedOnPurpose.FindStringSubmatch(line); match != nil {
 			stopped[match[1]+match[2]] = true
-		} else if match := containerEnded.FindStringSubmatch(line); match != nil && !stopped[match[1]] && names[match[1]] != "" {
-			crashes = append(crashes, names[match[1]]+": "+line)
+		} else if match := containerEnded.FindStringSubmatch(line); match != nil && names[match[1]] != "" {
+			if id := match[1]; !stopped[id] && !stopped[sandboxes[id]] {
+				crashes = append(crashes, names[id]+": "+line)
+			}
 		}
 	}
 	for line := range strings.Lines(h.Journal(since, "_PID=1")) {
