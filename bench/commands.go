@@ -146,6 +146,7 @@ func (s *shell) walkCAs() {
 		service-account public-keys -c prod
 		service-account rotate -c prod --manual --detach
 		ca rotation abort service-account -c prod
+		cluster rotate prod --dry-run
 		ca rotate kubernetes -c prod --manual --detach
 		ca rotation status kubernetes -c prod
 		ca rotation advance kubernetes -c prod --from staged --force

@@ -182,12 +182,19 @@ func (t *tour) walkAuthorities() {
 // walkRotations forces its steps, since the seeded nodes never answer, and ends on the generation that it began with.
 func (t *tour) walkRotations() {
 	ctx, ca, force := t.lab.ctx, policy.KubernetesCA, openapi.Advance{Force: true}
+	t.time("plan a rotation")(t.PlanRotation(ctx, mainCluster, ca, openapi.RotationSpec{}))
+	t.time("plan a cluster's rotation")(t.PlanClusterRotation(ctx, mainCluster, openapi.ClusterRotationSpec{}))
 	t.time("start a rotation")(t.StartRotation(ctx, mainCluster, ca, openapi.RotationSpec{Manual: true}))
 	t.time("rotation status")(t.GetRotation(ctx, mainCluster, ca))
 	t.time("abort a rotation")(t.AbortRotation(ctx, mainCluster, ca))
 	must(t.StartRotation(ctx, mainCluster, ca, openapi.RotationSpec{Manual: true}))
 	t.time("advance a rotation")(t.AdvanceRotation(ctx, mainCluster, ca, force))
 	t.time("roll a rotation back")(t.RollBackRotation(ctx, mainCluster, ca))
+	wave := openapi.LeaseRequest{Service: "kubelet"}
+	worker := must(t.ListNodes(ctx, mainCluster, openapi.ListNodesParams{Limit: 10})).Items[9].Name
+	t.time("open a wave of kubelets")(t.PostLease(ctx, mainCluster, worker, wave))
+	wave.Release = true
+	must(t.PostLease(ctx, mainCluster, worker, wave))
 	t.finishRotation(ca)
 }
 

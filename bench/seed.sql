@@ -91,8 +91,9 @@ WITH ended AS (
 INSERT INTO audit (at, cluster_id, actor, source, action, target, detail)
 SELECT revoked_at, cluster_id, 'token:seed', '192.0.2.1', 'certificate.revoke', encode(serial, 'hex'), 'superseded' FROM ended;
 
-INSERT INTO reports (node_id, cluster_id, reported_at, received_at, agent, trusts, profiles, serials, signing_key_id, health, problems)
-SELECT node_id, cluster_id, now(), now(), 'bench', trusts, array_agg(profile), array_agg(serial), '', '{}', '{}'
+INSERT INTO reports (node_id, cluster_id, reported_at, received_at, agent, trusts, profiles, serials, signing_key_id, health, problems, programs)
+SELECT node_id, cluster_id, now(), now(), 'bench', trusts, array_agg(profile), array_agg(serial), '', '{}', '{}',
+    '[{"name": "kubelet", "healthy": true, "restarts": {"kubernetes": ["active", "retired", "staged"]}}]'
 FROM issued JOIN (
     SELECT a.cluster_id, array_agg(encode(sha256(g.chain), 'hex')) AS trusts FROM cas a JOIN generations g ON g.ca_id = a.id WHERE g.chain <> '' GROUP BY 1
 ) t USING (cluster_id) WHERE newest GROUP BY node_id, cluster_id, trusts;

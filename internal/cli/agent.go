@@ -45,7 +45,7 @@ type agentRunCmd struct {
 }
 
 func (agentRunCmd) Help() string {
-	return `The first run enrols with a token; later runs need only --dir, and --layout and --config where those were given.
+	return `The first run enrols with a token; later runs need only --dir, and --layout and --config where those were given. caserver agent install does the first run, and leaves the agent running under systemd.
 
 	CASERVER_TOKEN=... caserver agent --url https://ca.example.com:8443 --trust trust.pem --once
 	caserver agent

@@ -137,7 +137,9 @@ func withSynonyms(args []string) []string {
 	case len(args) == 0:
 		return []string{"--help"}
 	case args[0] == "help":
-		return slices.Concat(args[1:], []string{"--help"})
+		return withSynonyms(slices.Concat(args[1:], []string{"--help"}))
+	case slices.Equal(args, []string{"agent", "--help"}), slices.Equal(args, []string{"agent", "-h"}):
+		return []string{"agent", "run", "--help"}
 	case args[0] == "--version":
 		return slices.Concat([]string{"version"}, args[1:])
 	}
