@@ -41,11 +41,8 @@ func (p *plan) build(m mode) error {
 	if l := p.addLeaf(identityProfile); l != nil {
 		l.stores = []keyStore{identityIn(p.options.Dir)}
 	}
-	if p.options.Layout == LayoutKubeadm {
-		p.findProcesses()
-		p.stage = p.findStage(m)
-	}
-	switch p.stage {
+	p.findProcesses()
+	switch p.stage = p.findStage(m); p.stage {
 	case running:
 		p.planKubeadm()
 	case awaitsJoin:

@@ -36,6 +36,9 @@ func (p *plan) kubeadmMarker() string {
 }
 
 func (p *plan) findStage(m mode) stage {
+	if p.options.Layout != LayoutKubeadm {
+		return unmanaged
+	}
 	has := func(path string) bool { return file{path: p.path(path)}.exists() }
 	marker := p.kubeadmMarker()
 	setUp, kubeletRuns := marker != "" && has(marker), len(p.processes.of(kubeletProgram)) > 0

@@ -23,7 +23,7 @@ type nodeCmd struct {
 	Delete     nodeDeleteCmd     `cmd:"" help:"Delete a node, revoking its certificates and tokens."`
 	Assignment nodeAssignmentCmd `cmd:"" help:"Show all that a node should hold and trust now."`
 	Report     nodeReportCmd     `cmd:"" help:"Say what a node without an agent uses and trusts."`
-	Lease      nodeLeaseCmd      `cmd:"" help:"Ask for a node's turn to restart a service, or give the turn back."`
+	Lease      nodeLeaseCmd      `cmd:"" help:"Ask for a node's lease to restart a service, or release it."`
 }
 
 type nodeArg struct {

@@ -71,12 +71,12 @@ func trustIDs(data []byte) (ids []string, err error) {
 type nodeLeaseCmd struct {
 	nodeArg
 	Service     string   `required:"" placeholder:"NAME" help:"etcd, apiserver, or a service that the nodes report the health of."`
-	Release     bool     `help:"Give the turn back, also for a node that died while it held it."`
+	Release     bool     `help:"Release the lease, also for a node that died while it held it."`
 	SeenHealthy []string `placeholder:"NODE" help:"A member that you found healthy since the previous call."`
 }
 
 func (nodeLeaseCmd) Help() string {
-	return `Exits with 3 while the turn is not granted; ask again within 30 seconds to keep the claim. A granted turn never times out.
+	return `Exits with 3 while the lease is not granted; ask again within 30 seconds to keep the claim. A granted lease never times out.
 
 	until caserver node lease cp1 -c prod --service etcd; do sleep 1; done
 	caserver node lease cp1 -c prod --service etcd --release`
@@ -88,7 +88,7 @@ func (c *nodeLeaseCmd) Run(ctx context.Context, a *app, api *client.Client) erro
 		return record{{"Granted", l.Granted}, {"Released", c.Release}, {"Holder", l.Holder}, {"Waits for", l.WaitingFor}, {"Detail", l.Detail}}
 	})(lease, err)
 	if err == nil && !lease.Granted && !c.Release {
-		return exitError{exitWaiting, fmt.Errorf("it is not yet the turn of node %s", c.Name)}
+		return exitError{exitWaiting, fmt.Errorf("node %s does not have the lease yet", c.Name)}
 	}
 	return err
 }
