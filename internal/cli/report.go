@@ -70,7 +70,7 @@ func trustIDs(data []byte) (ids []string, err error) {
 
 type nodeLeaseCmd struct {
 	nodeArg
-	Service     string   `required:"" placeholder:"NAME" help:"etcd, apiserver, or a service that the nodes report the health of."`
+	Service     string   `required:"" placeholder:"NAME" help:"etcd, apiserver, kubelet, or a service that the nodes report the health of."`
 	Release     bool     `help:"Release the lease, also for a node that died while it held it."`
 	SeenHealthy []string `placeholder:"NODE" help:"A member that you found healthy since the previous call."`
 }
