@@ -83,6 +83,8 @@ type Agent struct {
 	processes processList
 	probes    map[string]*probeResult
 	unsettled bool
+	// missingSince is when files were first found missing as in a kubeadm reset.
+	missingSince time.Time
 
 	backoffs  map[string]*backoff
 	announced []string

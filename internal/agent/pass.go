@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -70,6 +71,13 @@ func (a *Agent) converge(ctx context.Context, m mode, res *result, assignmentCha
 	}
 	if len(p.leaves) == 1 && p.stage != wasReset && a.reporter.last == nil {
 		a.log.Warn("keeping only the node's identity; check its roles, or give --config, which is not remembered", "roles", strings.Join(a.assignment.Roles, ","))
+	}
+
+	if !m.resident || !p.mayBeMidReset() {
+		a.missingSince = time.Time{}
+	} else if a.missingSince = cmp.Or(a.missingSince, res.now); res.now.Sub(a.missingSince) < resetGrace {
+		res.wait("files are missing while the kubelet is stopped; they are written again unless this is kubeadm reset")
+		return nil
 	}
 
 	// 2. Write. The node's identity may be among what changes.

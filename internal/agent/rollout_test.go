@@ -225,6 +225,14 @@ func TestAgentKeepsOutOfKubeadmsWayBeforeAJoinAndAfterAReset(t *testing.T) {
 	m.step(a)
 	wantFiles("after the join", "kubelet.conf pki/ca.crt kubelet/pki/"+kubeletClientFile)
 
+	// A pass may fall between two of the reset's deletions.
+	check(t, os.RemoveAll(m.path("kubelet/pki")))
+	m.step(a)
+	wantFiles("in the middle of the reset", "kubelet.conf pki/ca.crt")
+	m.ahead.Add(int64(resetGrace))
+	m.step(a)
+	wantFiles("once it has proved to be damage", "kubelet.conf pki/ca.crt kubelet/pki/"+kubeletClientFile)
+
 	reset()
 	for _, agent := range []*Agent{a, m.open()} {
 		wantText(t, m.step(agent), "kubeadm reset has emptied this node")

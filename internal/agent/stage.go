@@ -4,6 +4,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"time"
 
 	"caserver/internal/kubeadm"
 	"caserver/openapi"
@@ -66,6 +68,18 @@ func (p *plan) findStage(m mode) stage {
 	}
 	os.Remove(p.path(kubeadm.JoinKubeconfig))
 	return running
+}
+
+// resetGrace is how long kubeadm reset gets to finish deleting, once it has begun.
+const resetGrace = 10 * time.Second
+
+// mayBeMidReset reports whether the node looks as it does while kubeadm reset is deleting files, and has yet to
+// reach the marker.
+func (p *plan) mayBeMidReset() bool {
+	missing := func(l *managedLeaf) bool {
+		return !l.TokenOnly && (l.current == nil || len(l.ca.stores) > 0 && l.ca.onDisk == nil)
+	}
+	return p.state.Joined && len(p.processes.of(kubeletProgram)) == 0 && slices.ContainsFunc(p.leaves, missing)
 }
 
 // planJoin puts the kubelet's certificate where the kubelet looks for one of its own, so that it needs to ask for
