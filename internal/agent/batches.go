@@ -193,8 +193,8 @@ func (r *restarter) restart(ctx context.Context, b batch) error {
 	first := r.record(b[0]).Restart
 	r.log.Info("restarting", "services", b.String(), "in_place", first.InPlace, "was_down", first.WasDown)
 	err := r.invoke(ctx, b)
-	for _, s := range b {
-		if err == nil {
+	if err == nil {
+		for _, s := range b {
 			r.succeeded(restartStep(s), nil)
 			r.record(s).Restart.At = r.options.Now()
 		}
@@ -207,7 +207,7 @@ func (r *restarter) restart(ctx context.Context, b batch) error {
 		r.abandon(b, err)
 		return nil
 	}
-	r.claimed = slices.DeleteFunc(r.claimed, func(name string) bool { return slices.Contains(b.leases(), name) })
+	r.unclaim(b)
 	for _, s := range b {
 		r.review(s)
 	}
@@ -221,5 +221,5 @@ func (r *restarter) abandon(b batch, cause error) {
 			r.succeeded(restartStep(s), cause)
 		}
 	}
-	r.claimed = slices.DeleteFunc(r.claimed, func(name string) bool { return slices.Contains(b.leases(), name) })
+	r.unclaim(b)
 }

@@ -56,6 +56,12 @@ func (r *restarter) askFor(ctx context.Context, name string) (*openapi.Lease, er
 	return lease, fromService(err)
 }
 
+// unclaim ends this pass's need of a batch's leases. Those of a restart that is not over are kept all the same.
+func (r *restarter) unclaim(b batch) {
+	leases := b.leases()
+	r.claimed = slices.DeleteFunc(r.claimed, func(name string) bool { return slices.Contains(leases, name) })
+}
+
 // releaseLeases gives back all but those that this pass has claimed, and those of restarts that are not over.
 func (r *restarter) releaseLeases(ctx context.Context) {
 	// After a failure that has left everything healthy, the others need not wait for the next attempt.

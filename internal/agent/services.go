@@ -148,12 +148,7 @@ func usesCAForServers(p process) bool {
 	})
 }
 
-func (p *plan) service(name string) *service {
-	if i := slices.IndexFunc(p.services, func(s *service) bool { return s.name == name }); i >= 0 {
-		return p.services[i]
-	}
-	return nil
-}
+func (p *plan) service(name string) *service { return batch(p.services).find(name) }
 
 func (p *plan) addService(name string) *service {
 	if s := p.service(name); s != nil {

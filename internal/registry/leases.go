@@ -36,8 +36,11 @@ func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node stri
 				tx.Record("lease.release", node, "service %s", service)
 			}
 			return tx.ReleaseLease(ctx, service)
-		case checkRuns(c, n, service) != nil:
-			return checkRuns(c, n, service)
+		}
+		if err := checkRuns(c, n, service); err != nil {
+			return err
+		}
+		switch {
 		case live && lease.Node != node:
 			answer.Holder, answer.Detail = lease.Node, fmt.Sprintf("node %q has the lease of %s", lease.Node, service)
 			return nil
@@ -65,7 +68,7 @@ func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node stri
 }
 
 // leaseRoles says who may hold the lease of each of kubeadm's programs. An etcd member may hold that of the API
-// servers, since they must all stay up while it restarts.
+// servers, to keep them all up while it restarts.
 var leaseRoles = map[string][]string{
 	"etcd":         {openapi.Etcd},
 	"apiserver":    {openapi.ControlPlane, openapi.Etcd},
