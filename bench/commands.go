@@ -6,8 +6,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
-	"caserver/internal/policy"
 	"caserver/internal/server"
 	"caserver/openapi"
 )
@@ -151,7 +151,7 @@ func (s *shell) walkCAs() {
 		ca rotation status kubernetes -c prod
 		ca rotation advance kubernetes -c prod --from staged --force
 		ca rotation rollback kubernetes -c prod`)
-	s.finishRotation(policy.KubernetesCA)
+	s.finishRotation(ca.KubernetesCA)
 }
 
 // walkAdoption gets a tree with its CAs' keys from an agent, in a cluster that was made from those keys.
@@ -162,7 +162,7 @@ func (s *shell) walkAdoption() {
 	must(s.command(s.enrol(name, "cp1", "stock")))
 	remove()
 	check(os.RemoveAll(filepath.Join(s.dir, "stock/caserver")))
-	for ca, file := range map[string]string{policy.KubernetesCA: "ca.key", policy.EtcdCA: "etcd/ca.key", policy.FrontProxyCA: "front-proxy-ca.key"} {
+	for ca, file := range map[string]string{ca.KubernetesCA: "ca.key", ca.EtcdCA: "etcd/ca.key", ca.FrontProxyCA: "front-proxy-ca.key"} {
 		writeFile(s.dir, "stock/pki/"+file, []byte(adoption.CAs[ca].Key))
 	}
 	s.run(`

@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"caserver/client"
+	"caserver/internal/ca"
 	"caserver/internal/pki"
-	"caserver/internal/policy"
 	"caserver/openapi"
 )
 
@@ -23,7 +23,7 @@ const (
 	heartbeat = 4 * time.Minute
 )
 
-var workerProfiles = []string{policy.NodeProfile, policy.KubeletProfile, policy.KubeletServingProfile}
+var workerProfiles = []string{ca.NodeProfile, ca.KubeletProfile, ca.KubeletServingProfile}
 
 // A node makes the calls of a worker's agent, and keeps in memory what that would write to files.
 type node struct {
@@ -47,7 +47,7 @@ func (l *lab) newNode(name string) *node {
 func (n *node) makeKeys() {
 	for _, profile := range workerProfiles {
 		csr, key := newCSR("")
-		if n.csrs[profile] = string(csr); profile == policy.NodeProfile {
+		if n.csrs[profile] = string(csr); profile == ca.NodeProfile {
 			n.key = key
 		}
 	}
@@ -94,7 +94,7 @@ func (l *lab) enrol(s *service, nodes []*node, tokens []string) {
 	for i, n := range nodes {
 		for j, profile := range workerProfiles {
 			result := new(decode[openapi.SignResult](messages[i][j]))
-			if n.install(profile, result); profile == policy.NodeProfile {
+			if n.install(profile, result); profile == ca.NodeProfile {
 				n.client = s.as(client.Config{Certificate: new(identity(result, n.key))})
 			}
 		}
@@ -198,13 +198,13 @@ func (l *lab) watchPolling(s *service, nodes []*node) {
 func (l *lab) rotate(s *service, nodes []*node) {
 	l.each(len(nodes), runtime.NumCPU(), func(i int) { nodes[i].makeKeys() })
 	began := time.Now()
-	status := must(s.StartRotation(l.ctx, mainCluster, policy.KubernetesCA, openapi.RotationSpec{}))
+	status := must(s.StartRotation(l.ctx, mainCluster, ca.KubernetesCA, openapi.RotationSpec{}))
 	var slowest time.Duration
 	for status.Phase != openapi.PhaseDone {
 		var times []time.Duration
 		for range l.rounds {
 			asked := time.Now()
-			must(s.GetRotation(l.ctx, mainCluster, policy.KubernetesCA))
+			must(s.GetRotation(l.ctx, mainCluster, ca.KubernetesCA))
 			times = append(times, time.Since(asked))
 		}
 		slowest = max(slowest, median(times))
@@ -212,7 +212,7 @@ func (l *lab) rotate(s *service, nodes []*node) {
 		phase := status.Phase
 		l.await("the rotation's next step", func() error {
 			l.sleep(200 * time.Millisecond)
-			if status = must(s.GetRotation(l.ctx, mainCluster, policy.KubernetesCA)); status.Phase == phase {
+			if status = must(s.GetRotation(l.ctx, mainCluster, ca.KubernetesCA)); status.Phase == phase {
 				return errors.New(status.Next)
 			}
 			return nil

@@ -37,7 +37,7 @@ type signingAPI struct {
 
 // presenting shows a client certificate in every handshake as well, which the server asks nothing further of.
 func (api signingAPI) presenting() signingAPI {
-	key, plain := must(pki.GenerateKey(openapi.KeyTypeP256)), api.order
+	key, plain := must(pki.GenerateKey(pki.KeyTypeP256)), api.order
 	leaf := newAuthority("nodes", openapi.KeyTypeP256).sign(&x509.Certificate{Subject: pkix.Name{CommonName: "node"}}, key.Public())
 	api.order = func(i int) order {
 		o := plain(i)
@@ -64,7 +64,7 @@ func newCSR(name string) ([]byte, crypto.Signer) {
 	if name != "" {
 		template.Subject, template.DNSNames = pkix.Name{CommonName: name}, []string{name}
 	}
-	key := must(pki.GenerateKey(openapi.KeyTypeP256))
+	key := must(pki.GenerateKey(pki.KeyTypeP256))
 	return must(pki.NewCSR(key, template)), key
 }
 

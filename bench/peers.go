@@ -41,7 +41,7 @@ type authority struct {
 }
 
 func newAuthority(name string, keyType openapi.KeyType) authority {
-	a := authority{key: must(pki.GenerateKey(keyType))}
+	a := authority{key: must(pki.GenerateKey(pki.KeyType(keyType)))}
 	a.certificate = &x509.Certificate{Subject: pkix.Name{CommonName: name}, IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign | x509.KeyUsageCRLSign}
 	a.certificate = a.sign(a.certificate, a.key.Public())
 	return a
@@ -72,7 +72,7 @@ func (l *lab) preparePeers() *peers {
 	dir := l.folder()
 	postgres := must(localpg.Start(l.ctx, dir))
 	l.later(func() { postgres.Stop() })
-	root, key := newAuthority("serving", openapi.KeyTypeP256), must(pki.GenerateKey(openapi.KeyTypeP256))
+	root, key := newAuthority("serving", openapi.KeyTypeP256), must(pki.GenerateKey(pki.KeyTypeP256))
 	leaf := root.sign(&x509.Certificate{Subject: pkix.Name{CommonName: "localhost"}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}}, key.Public())
 	p := &peers{
 		lab: l, url: postgres.URL(), db: l.connect(postgres.URL()), tls: &tls.Config{RootCAs: root.pool()},

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"caserver/internal/policy"
+	"caserver/internal/ca"
 	"caserver/internal/store"
 )
 
@@ -33,7 +33,7 @@ func (l *lab) meanwhile(interval time.Duration, do func()) (stop func()) {
 
 // probe returns the slowest answer of the two health checks and a bundle.
 func (s *service) probe() (slowest time.Duration) {
-	bundle := func(ctx context.Context) ([]byte, error) { return s.GetBundle(ctx, mainCluster, policy.KubernetesCA) }
+	bundle := func(ctx context.Context) ([]byte, error) { return s.GetBundle(ctx, mainCluster, ca.KubernetesCA) }
 	for _, get := range []func(context.Context) ([]byte, error){s.GetHealth, s.GetReadiness, bundle} {
 		began := time.Now()
 		must(get(s.lab.ctx))
@@ -57,7 +57,7 @@ func (l *lab) overload() {
 // overflow fills the queue by holding the lock that every commit needs, as a stalled disk would.
 func (l *lab) overflow(s *service, c *contestant) {
 	const extra = 200
-	orders, conns := c.prepare(l, store.QueueBound+extra), make([]connection, store.QueueBound+1)
+	orders, conns := c.prepare(l, store.MaxQueued+extra), make([]connection, store.MaxQueued+1)
 	l.each(len(conns), runtime.NumCPU(), func(i int) { conns[i].dial(c.address, orders[0].tls) })
 	defer func() {
 		for i := range conns {
@@ -68,7 +68,7 @@ func (l *lab) overflow(s *service, c *contestant) {
 	var queued errgroup.Group
 	queued.Go(func() error {
 		return attempt(func() {
-			l.each(store.QueueBound, store.QueueBound, func(i int) { c.acknowledge(orders[i], c.sign(&conns[i], orders[i])) })
+			l.each(store.MaxQueued, store.MaxQueued, func(i int) { c.acknowledge(orders[i], c.sign(&conns[i], orders[i])) })
 		})
 	})
 	// The queue is full once the service has nothing left to sign.
@@ -76,9 +76,9 @@ func (l *lab) overflow(s *service, c *contestant) {
 		used = s.process.cpu()
 	}
 	var refusals []time.Duration
-	for _, o := range orders[store.QueueBound:] {
+	for _, o := range orders[store.MaxQueued:] {
 		began := time.Now()
-		if response, body := conns[store.QueueBound].exchange(o.wire); response.StatusCode != http.StatusServiceUnavailable || response.Header.Get("Retry-After") == "" {
+		if response, body := conns[store.MaxQueued].exchange(o.wire); response.StatusCode != http.StatusServiceUnavailable || response.Header.Get("Retry-After") == "" {
 			fail("past the queue's bound the answer is not 503 with Retry-After, but %s: %s", response.Status, body)
 		}
 		refusals = append(refusals, time.Since(began))
@@ -89,7 +89,7 @@ func (l *lab) overflow(s *service, c *contestant) {
 	c.audit(l)
 	refusal := percentile(refusals, 99)
 	l.judge("Past the queue's bound", "503 with Retry-After, health and bundle, each under 100 ms", max(refusal, health) < 100*time.Millisecond,
-		"503 in %s (p99), health and bundle within %s; all %s queued are then signed", span(refusal), span(health), number(store.QueueBound))
+		"503 in %s (p99), health and bundle within %s; all %s queued are then signed", span(refusal), span(health), number(store.MaxQueued))
 }
 
 // soak makes its keys as it goes, so the load never pauses but its rate is lower than in a round.

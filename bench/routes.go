@@ -5,8 +5,8 @@ import (
 	"fmt"
 
 	"caserver/client"
+	"caserver/internal/ca"
 	"caserver/internal/pki"
-	"caserver/internal/policy"
 	"caserver/openapi"
 )
 
@@ -31,7 +31,7 @@ func (t *tour) walkRoutes() {
 // ownCAs makes the three CAs of a kubeadm cluster.
 func ownCAs() map[string]openapi.KeyPair {
 	pairs := map[string]openapi.KeyPair{}
-	for _, name := range []string{policy.KubernetesCA, policy.EtcdCA, policy.FrontProxyCA} {
+	for _, name := range []string{ca.KubernetesCA, ca.EtcdCA, ca.FrontProxyCA} {
 		ca := newAuthority(name, openapi.KeyTypeP256)
 		pairs[name] = openapi.KeyPair{Certificate: string(ca.certificatePEM()), Key: string(ca.keyPEM())}
 	}
@@ -41,7 +41,7 @@ func ownCAs() map[string]openapi.KeyPair {
 func newImport() openapi.ClusterImport {
 	return openapi.ClusterImport{
 		Cluster: openapi.ClusterSpec{Endpoint: "k8s.example.com:6443"}, CAs: ownCAs(),
-		ServiceAccountKey: string(must(pki.EncodePrivateKey(must(pki.GenerateKey(openapi.KeyTypeP256))))),
+		ServiceAccountKey: string(must(pki.EncodePrivateKey(must(pki.GenerateKey(pki.KeyTypeP256))))),
 	}
 }
 
@@ -70,8 +70,8 @@ func (t *tour) walkNodes() {
 	t.time("list nodes")(t.ListNodes(ctx, mainCluster, openapi.ListNodesParams{}))
 	t.time("change a node's admission")(t.PutNodeAdmission(ctx, mainCluster, name, openapi.NodeAdmission{Renewal: openapi.RenewalAuto, AllowBootstrap: true}))
 	csr, key := newCSR("")
-	t.time("dry run")(t.Sign(ctx, mainCluster, policy.NodeProfile, openapi.SignRequest{CSR: string(csr), Node: name, DryRun: true}))
-	issued := timed[*openapi.SignResult](t, "sign")(t.Sign(ctx, mainCluster, policy.NodeProfile, openapi.SignRequest{CSR: string(csr), Node: name}))
+	t.time("dry run")(t.Sign(ctx, mainCluster, ca.NodeProfile, openapi.SignRequest{CSR: string(csr), Node: name, DryRun: true}))
+	issued := timed[*openapi.SignResult](t, "sign")(t.Sign(ctx, mainCluster, ca.NodeProfile, openapi.SignRequest{CSR: string(csr), Node: name}))
 
 	own := t.as(client.Config{Certificate: new(identity(issued, key))})
 	defer own.Close()
@@ -81,7 +81,7 @@ func (t *tour) walkNodes() {
 	poll := t.time("assignment, unchanged")
 	_, _, err = own.PollAssignment(ctx, mainCluster, name, etag)
 	poll(nil, err)
-	t.time("report")(nil, own.PostReport(ctx, mainCluster, name, openapi.Report{Agent: "bench", Certificates: map[string]string{policy.NodeProfile: issued.Serial}}))
+	t.time("report")(nil, own.PostReport(ctx, mainCluster, name, openapi.Report{Agent: "bench", Certificates: map[string]string{ca.NodeProfile: issued.Serial}}))
 	t.time("ask for a lease")(own.PostLease(ctx, mainCluster, name, openapi.LeaseRequest{Service: "apiserver"}))
 	t.time("sa.key")(own.GetServiceAccountKey(ctx, mainCluster))
 	t.time("cut a node off")(t.RevokeNode(ctx, mainCluster, name, openapi.RevokeRequest{}))
@@ -163,11 +163,11 @@ func signCA(csr string) string {
 func (t *tour) walkAuthorities() {
 	ctx, name := t.lab.ctx, "outside-"+t.id
 	t.time("list CAs, with their trust states")(t.ListCAs(ctx, mainCluster))
-	t.time("get a CA")(t.GetCA(ctx, mainCluster, policy.KubernetesCA))
-	t.time("get the service's own CA")(t.GetCA(ctx, policy.SystemCluster, policy.ServingCA))
-	t.time("bundle")(t.GetBundle(ctx, mainCluster, policy.KubernetesCA))
-	t.time("CA certificate")(t.GetCACertificate(ctx, mainCluster, policy.KubernetesCA))
-	t.time("chain")(t.GetChain(ctx, mainCluster, policy.KubernetesCA))
+	t.time("get a CA")(t.GetCA(ctx, mainCluster, ca.KubernetesCA))
+	t.time("get the service's own CA")(t.GetCA(ctx, ca.SystemCluster, ca.ServingCA))
+	t.time("bundle")(t.GetBundle(ctx, mainCluster, ca.KubernetesCA))
+	t.time("CA certificate")(t.GetCACertificate(ctx, mainCluster, ca.KubernetesCA))
+	t.time("chain")(t.GetChain(ctx, mainCluster, ca.KubernetesCA))
 	t.time("sa.pub")(t.GetServiceAccountPublicKeys(ctx, mainCluster))
 	t.time("jwks.json")(t.GetJWKS(ctx, mainCluster))
 
@@ -181,7 +181,7 @@ func (t *tour) walkAuthorities() {
 
 // walkRotations forces its steps, since the seeded nodes never answer, and ends on the generation that it began with.
 func (t *tour) walkRotations() {
-	ctx, ca, force := t.lab.ctx, policy.KubernetesCA, openapi.Advance{Force: true}
+	ctx, ca, force := t.lab.ctx, ca.KubernetesCA, openapi.Advance{Force: true}
 	t.time("plan a rotation")(t.PlanRotation(ctx, mainCluster, ca, openapi.RotationSpec{}))
 	t.time("plan a cluster's rotation")(t.PlanClusterRotation(ctx, mainCluster, openapi.ClusterRotationSpec{}))
 	t.time("start a rotation")(t.StartRotation(ctx, mainCluster, ca, openapi.RotationSpec{Manual: true}))

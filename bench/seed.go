@@ -14,7 +14,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"caserver/internal/policy"
+	"caserver/internal/ca"
 	"caserver/openapi"
 )
 
@@ -96,11 +96,11 @@ func (l *lab) serveMillion() *service {
 
 // everyNode asks for the serving certificates of all nodes of all clusters, in a random order.
 func (s *service) everyNode() signingAPI {
-	rows, _ := s.db.Query(s.lab.ctx, "SELECT c.name, n.name FROM nodes n JOIN clusters c ON c.id = n.cluster_id WHERE NOT n.cut_off")
+	rows, _ := s.db.Query(s.lab.ctx, "SELECT c.name, n.name FROM nodes n JOIN clusters c ON c.id = n.cluster_id WHERE NOT n.revoked")
 	nodes := must(pgx.CollectRows(rows, pgx.RowToStructByPos[struct{ Cluster, Name string }]))
 	rand.Shuffle(len(nodes), func(i, j int) { nodes[i], nodes[j] = nodes[j], nodes[i] })
-	clusters := query[[]string](s.lab, s.db, "SELECT array_agg(name) FROM clusters WHERE deleted_at IS NULL AND name <> $1", policy.SystemCluster)
-	return s.signingAPI(s.issuers(policy.KubernetesCA, clusters...), func(i int) order {
+	clusters := query[[]string](s.lab, s.db, "SELECT array_agg(name) FROM clusters WHERE deleted_at IS NULL AND name <> $1", ca.SystemCluster)
+	return s.signingAPI(s.issuers(ca.KubernetesCA, clusters...), func(i int) order {
 		n := nodes[i%len(nodes)]
 		return s.newOrder(n.Cluster, forNode+n.Name, "", s.token)
 	})

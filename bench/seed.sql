@@ -22,7 +22,7 @@ placed AS (
     SELECT ids[1 + i % cardinality(ids)], i / cardinality(ids)
     FROM others, generate_series(0, current_setting('bench.nodes')::int - current_setting('bench.main_nodes')::int - 1) i
 ), added AS (
-    INSERT INTO nodes (cluster_id, name, roles, dns_names, short_names, ips, renewal, cut_off, imported, created_at)
+    INSERT INTO nodes (cluster_id, name, roles, dns_names, short_names, ips, renewal, revoked, imported, created_at)
     SELECT id, node, CASE WHEN i < 3 THEN '{control-plane,etcd}' ELSE '{worker}' END::text[], ARRAY[node], '{}',
         ARRAY[format('10.0.%s.%s', i / 256, i % 256)], 'auto', false, false, now() - interval '400 days' + random() * interval '1 day'
     FROM placed JOIN clusters c USING (id), coalesce(CASE WHEN i = 0 AND c.name <> 'prod' THEN 'cp1' END, format('%s-node-%s', c.name, i)) node
@@ -56,37 +56,30 @@ SELECT id, NULL, host, 'service', ARRAY[host], now() - random() * interval '60 d
 FROM clusters, generate_series(1, current_setting('bench.revoked')::int) i, format('old-%s.svc.example.com', i / 5) host WHERE name = 'prod';
 
 CREATE TEMPORARY TABLE issued AS
-SELECT h.*, s.ca, kind_of(s.ca, profile) AS kind, g.generation_id, set_byte(uuid_send(gen_random_uuid()), 0, 64 + (random() * 63)::int) || '\x01' AS serial,
+SELECT h.*, s.ca, g.generation_id, set_byte(uuid_send(gen_random_uuid()), 0, 64 + (random() * 63)::int) || '\x01' AS serial,
     date_trunc('second', issued_at) - interval '5 minutes' AS not_before, date_trunc('second', issued_at) + interval '90 days' AS not_after
 FROM history h JOIN samples s USING (profile) JOIN signers g USING (cluster_id, ca) ORDER BY issued_at;
 
 -- Building the indexes afterwards takes a fraction of the time.
-CREATE TEMPORARY TABLE indexes AS SELECT indexname, indexdef FROM pg_indexes WHERE tablename IN ('certificates', 'superseded') AND indexname LIKE '%\_by\_%';
+CREATE TEMPORARY TABLE indexes AS SELECT indexname, indexdef FROM pg_indexes WHERE tablename = 'certificates' AND indexname LIKE '%\_by\_%';
 DO $$ BEGIN EXECUTE (SELECT 'DROP INDEX ' || string_agg(indexname, ', ') FROM indexes); END $$;
 
-INSERT INTO certificates (issued_at, not_before, not_after, cluster_id, generation_id, node_id, serial, ca, profile, kind, holder,
+INSERT INTO certificates (issued_at, not_before, not_after, cluster_id, generation_id, node_id, serial, ca, profile, holder,
     key_hash, names, actor, on_behalf_of, source, class, der)
-SELECT issued_at, not_before, not_after, cluster_id, generation_id, node_id, i.serial, i.ca, profile, kind, holder,
+SELECT issued_at, not_before, not_after, cluster_id, generation_id, node_id, i.serial, i.ca, profile, holder,
     sha256(i.serial), i.names, CASE WHEN revoked THEN 'token:seed' ELSE 'node:' || holder END, '', '192.0.2.1',
     CASE WHEN revoked THEN '' ELSE 'selfnodeclient' END, overlay(s.der PLACING i.serial FROM position(s.serial IN s.der))
 FROM issued i JOIN samples s USING (profile);
 
 INSERT INTO keys (hash, cluster, holder) SELECT sha256(serial), c.name, holder FROM issued JOIN clusters c ON c.id = cluster_id ORDER BY 1;
 
-INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, reported, holder, ca, profile, kind, serial, names_hash)
-SELECT cluster_id, generation_id, not_before, not_after, due_at(profile, not_before, not_after), node_id, true, holder, ca, profile, kind, serial,
-    names_hash(ca, names)
+INSERT INTO holders (cluster_id, generation_id, not_before, not_after, due_at, node_id, reported, holder, ca, profile, serial)
+SELECT cluster_id, generation_id, not_before, not_after, due_at(profile, not_before, not_after), node_id, true, holder, ca, profile, serial
 FROM issued WHERE newest;
 
-INSERT INTO superseded (not_after, cluster_id, ca, profile, kind, holder, serial)
-SELECT not_after, cluster_id, ca, profile, kind, holder, serial FROM issued WHERE NOT newest AND NOT revoked;
-
-INSERT INTO search_names (cluster_id, name, ca, profile, holder)
-SELECT DISTINCT cluster_id, unnest(names), ca, profile, holder FROM issued WHERE newest OR revoked ORDER BY 2;
-
 WITH ended AS (
-    INSERT INTO revocations (revoked_at, not_after, cluster_id, generation_id, reason, ca, profile, kind, holder, serial)
-    SELECT issued_at + interval '1 day', not_after, cluster_id, generation_id, 4, ca, profile, kind, holder, serial FROM issued WHERE revoked RETURNING *
+    INSERT INTO revocations (revoked_at, not_after, cluster_id, generation_id, reason, ca, profile, holder, serial)
+    SELECT issued_at + interval '1 day', not_after, cluster_id, generation_id, 4, ca, profile, holder, serial FROM issued WHERE revoked RETURNING *
 )
 INSERT INTO audit (at, cluster_id, actor, source, action, target, detail)
 SELECT revoked_at, cluster_id, 'token:seed', '192.0.2.1', 'certificate.revoke', encode(serial, 'hex'), 'superseded' FROM ended;

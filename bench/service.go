@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"caserver/client"
+	"caserver/internal/ca"
 	"caserver/internal/localpg"
 	"caserver/internal/pki"
-	"caserver/internal/policy"
 	"caserver/internal/server"
 	"caserver/openapi"
 )
@@ -129,12 +129,12 @@ func (s *service) newOrder(cluster, profileAndQuery, host, token string) order {
 	return order{wire: post("/v1/clusters/"+cluster+"/sign/"+profileAndQuery, token, csr), key: key.Public(), tls: &tls.Config{RootCAs: s.trust}}
 }
 
-const forNode = policy.KubeletServingProfile + "?node="
+const forNode = ca.KubeletServingProfile + "?node="
 
 // builtIn asks with a signer token for the serving certificates of a cluster's nodes, in turn.
 func (s *service) builtIn(cluster string, nodes int) signingAPI {
-	token := s.newToken(openapi.TokenSpec{Role: openapi.RoleSigner, Cluster: cluster, Profiles: []string{policy.KubeletServingProfile}})
-	return s.signingAPI(s.issuers(policy.KubernetesCA, cluster), func(i int) order {
+	token := s.newToken(openapi.TokenSpec{Role: openapi.RoleSigner, Cluster: cluster, Profiles: []string{ca.KubeletServingProfile}})
+	return s.signingAPI(s.issuers(ca.KubernetesCA, cluster), func(i int) order {
 		return s.newOrder(cluster, forNode+nodeName(cluster, i%nodes), "", token)
 	})
 }
@@ -150,11 +150,11 @@ func (s *service) byCertificate(nodes int) signingAPI {
 	identities := make([]tls.Certificate, nodes)
 	s.lab.each(nodes, 16, func(i int) {
 		csr, key := newCSR("")
-		result := must(s.Sign(s.lab.ctx, mainCluster, policy.NodeProfile, openapi.SignRequest{CSR: string(csr), Node: nodeName(mainCluster, i)}))
+		result := must(s.Sign(s.lab.ctx, mainCluster, ca.NodeProfile, openapi.SignRequest{CSR: string(csr), Node: nodeName(mainCluster, i)}))
 		identities[i] = identity(result, key)
 	})
-	return s.signingAPI(s.issuers(policy.KubernetesCA, mainCluster), func(i int) order {
-		o := s.newOrder(mainCluster, policy.KubeletServingProfile, "", "")
+	return s.signingAPI(s.issuers(ca.KubernetesCA, mainCluster), func(i int) order {
+		o := s.newOrder(mainCluster, ca.KubeletServingProfile, "", "")
 		o.tls.Certificates = identities[i%nodes:][:1]
 		return o
 	})

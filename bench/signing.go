@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// signingNodes is how many nodes take turns in a database that is otherwise empty.
+	// signingNodes is how many nodes ask in rotation in a database that is otherwise empty.
 	signingNodes = 1000
 	rsaCluster   = "rsa"
 	// turnsPerRound keeps each turn short, since a shared machine changes its speed within seconds.
@@ -96,7 +96,7 @@ func (l *lab) enterField() (f field) {
 	return f
 }
 
-// compareSigning gives every contestant one turn after another, so that a machine's changing mood treats all alike.
+// compareSigning gives every contestant one turn after another, so that a machine's changes of speed affect all alike.
 // The order changes, since a turn also pays for what the one before it left to be flushed or collected.
 func (l *lab) compareSigning() {
 	f := l.enterField()
@@ -139,28 +139,23 @@ func (l *lab) judgeSigning(f field) {
 		if ours == nil || theirs == nil {
 			return
 		}
-		ratio, most := ours.rate()/theirs.rate(), ""
+		ratio, ceiling := ours.rate()/theirs.rate(), ""
 		if bare := f.best(limit); bare != nil {
-			most = fmt.Sprintf("; a bare handler %.2fx", bare.rate()/theirs.rate())
+			ceiling = fmt.Sprintf("; a bare handler %.2fx", bare.rate()/theirs.rate())
 		}
-		l.judge(name, fmt.Sprintf("%gx %s", factor, rival), ratio >= factor, "%.2fx%s", ratio, most)
+		l.judge(name, fmt.Sprintf("%gx %s", factor, rival), ratio >= factor, "%.2fx%s", ratio, ceiling)
 	}
 	const bare = ": a bare handler"
 	builtIn := many + ": caserver, built-in profile"
 	for _, name := range []string{builtIn, many + ": caserver, custom profile"} {
-		compare(name, many+bare, "cfssl at its best", 3, many+": cfssl", few+": cfssl, 4", few+": cfssl, 2", single+": cfssl")
-		compare(name, many+bare, "Vault", 4, many+": Vault")
-		if c := f.best(name); c != nil {
-			l.judge(name, "5,000 a second", c.rate() >= 5000, "%s", number(c.rate()))
-			l.judge(name, "p99 under 25 ms", c.p99() < 25*time.Millisecond, "%s", span(c.p99()))
-		}
+		compare(name, many+bare, "Vault", 4.3, many+": Vault")
+		compare(name, many+bare, "cfssl at its best", 3.2, many+": cfssl", few+": cfssl, 4", few+": cfssl, 2", single+": cfssl")
+		compare(name, "", "a bare handler", 0.72, many+bare)
 	}
-	compare(builtIn, "", "a bare handler", 0.6, many+bare)
-	compare(single+": caserver", single+bare, "cfssl", 1, single+": cfssl")
-	compare(single+": caserver", single+bare, "Vault", 2, single+": Vault")
-	compare(handshake+": caserver, token", handshake+bare, "Vault", 2, handshake+": Vault")
-	compare(handshake+": caserver, client certificate", handshake+bare+", shown a client certificate", "Vault", 2, handshake+": Vault")
+	compare(single+": caserver", "", "a bare handler", 0.65, single+bare)
+	compare(handshake+": caserver, token", "", "a bare handler", 0.65, handshake+bare)
+	compare(handshake+": caserver, client certificate", "", "a bare handler", 0.65, handshake+bare+", shown a client certificate")
 	compare(withRSA+": caserver", "", "Vault", 2, withRSA+": Vault")
-	compare(many+": caserver, a million stored", "", "the empty rate", 0.8, builtIn)
+	compare(many+": caserver, a million stored", "", "the empty rate", 0.85, builtIn)
 	compare(many+": caserver, 2 ms from Postgres", "", "the local rate", 0.7, builtIn)
 }

@@ -10,26 +10,32 @@ import (
 
 	lru "github.com/hashicorp/golang-lru/v2"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
-	"caserver/internal/policy"
 	"caserver/internal/problem"
-	"caserver/internal/store"
 )
 
-const cachedCallers = 1 << 14
+const maxCachedCredentials = 1 << 14
 
-// Authority authenticates callers and manages tokens.
-type Authority struct {
-	store *store.Store
-	// known holds, by proof, the credentials that were good when last checked.
-	known    *lru.Cache[[32]byte, *Caller]
+// Records are the stored credentials. Each method returns nil for one that does not exist.
+type Records interface {
+	Token(ctx context.Context, id string) (*ca.Token, error)
+	ClientCertificate(ctx context.Context, serial pki.Serial) (*ca.ClientCertificate, error)
+}
+
+// An Authenticator says who a caller is. It is safe for concurrent use.
+type Authenticator struct {
+	records Records
+	now     func() time.Time
+	// cache holds, by proof, the credentials that were good when last checked.
+	cache    *lru.Cache[[32]byte, *Caller]
 	failures *throttle
 }
 
-// New makes an Authority.
-func New(s *store.Store) *Authority {
-	known, _ := lru.New[[32]byte, *Caller](cachedCallers)
-	return &Authority{store: s, known: known, failures: newThrottle()}
+// NewAuthenticator makes one with an empty cache.
+func NewAuthenticator(records Records, now func() time.Time) *Authenticator {
+	cache, _ := lru.New[[32]byte, *Caller](maxCachedCredentials)
+	return &Authenticator{records: records, now: now, cache: cache, failures: newThrottle()}
 }
 
 // Presented is what a request came with. A token takes precedence over a certificate.
@@ -63,23 +69,22 @@ func (p Presented) proof() (proof [32]byte) {
 // certificate, which are public, from passing as a token.
 func hashToken(token string) [32]byte { return sha256.Sum256([]byte("token\x00" + token)) }
 
-// Remembered returns the caller as it was when last checked, or nil. It may have been revoked since, so this is
-// only for calls whose own query checks again, and for reporting that the database is away.
-func (a *Authority) Remembered(p Presented) *Caller {
-	known, ok := a.known.Get(p.proof())
-	if !ok || !known.ExpiresAt.IsZero() && !known.ExpiresAt.After(a.store.Now()) {
-		return nil
+// Cached returns a credential as it was when last checked, if that is known and it has not expired.
+func (a *Authenticator) Cached(p Presented) (CachedCredential, bool) {
+	known, ok := a.cache.Get(p.proof())
+	if !ok || !known.ExpiresAt.IsZero() && !known.ExpiresAt.After(a.now()) {
+		return CachedCredential{}, false
 	}
 	caller := *known
 	caller.Source = p.Source
-	return &caller
+	return caller.Cached(), true
 }
 
 // Authenticate checks a credential against the database.
-func (a *Authority) Authenticate(ctx context.Context, p Presented) (*Caller, error) {
+func (a *Authenticator) Authenticate(ctx context.Context, p Presented) (*Caller, error) {
 	proof := p.proof()
-	if !a.known.Contains(proof) {
-		done, err := a.failures.admit(ctx, p.Source)
+	if !a.cache.Contains(proof) {
+		done, err := a.failures.wait(ctx, p.Source)
 		if err != nil {
 			return nil, err
 		}
@@ -87,50 +92,52 @@ func (a *Authority) Authenticate(ctx context.Context, p Presented) (*Caller, err
 	}
 	caller, err := a.check(ctx, p, proof)
 	if problem.CodeOf(err) == problem.Unauthenticated {
-		a.known.Remove(proof)
+		a.cache.Remove(proof)
 		return nil, a.failures.count(p.Source, err)
 	}
 	if err != nil {
 		return nil, err
 	}
-	a.known.Add(proof, new(*caller))
+	a.cache.Add(proof, new(*caller))
 	caller.Source = p.Source
 	return caller, nil
 }
 
-func (a *Authority) check(ctx context.Context, p Presented, proof [32]byte) (*Caller, error) {
+func (a *Authenticator) check(ctx context.Context, p Presented, proof [32]byte) (*Caller, error) {
 	switch {
 	case p.Token != "":
 		id, ok := tokenID(p.Token)
 		if !ok {
 			return nil, unauthenticated("the Authorization header does not hold a caserver token. Send the whole token, as: Authorization: Bearer cas_…")
 		}
-		return a.token(ctx, &a.store.Reader, id, &proof)
+		return a.token(ctx, a.records, id, &proof)
 	case p.Certificate != nil:
-		return a.certificate(ctx, &a.store.Reader, pki.SerialOf(p.Certificate.SerialNumber), &proof)
+		return a.certificate(ctx, a.records, pki.SerialOf(p.Certificate.SerialNumber), &proof)
 	}
 	return nil, unauthenticated("the request has no credential. Send a token as: Authorization: Bearer TOKEN, or present a node's certificate.")
 }
 
 // Recheck returns a caller that was authenticated earlier as it is now, and fails if its credential has ended.
-// Only its source and its token ID or serial are read.
-func (a *Authority) Recheck(ctx context.Context, r *store.Reader, c *Caller) (fresh *Caller, err error) {
-	switch {
-	case c.TokenID != "":
+// Only its kind, its source and its token ID or serial are read. A kind that is not known is refused.
+func (a *Authenticator) Recheck(ctx context.Context, r Records, c *Caller) (fresh *Caller, err error) {
+	switch c.Kind {
+	case KindToken:
 		fresh, err = a.token(ctx, r, c.TokenID, nil)
-	case c.Serial != nil:
+	case KindCertificate:
 		fresh, err = a.certificate(ctx, r, c.Serial, nil)
+	case KindService:
+		return Service(), nil
 	default:
-		return c, nil
+		return nil, unauthenticated("the credential is of a kind that this service does not know. Send a token, or present a node's certificate.")
 	}
 	if problem.CodeOf(err) == problem.Unauthenticated {
-		a.known.Remove(c.proof)
+		a.cache.Remove(c.proof)
 	}
 	if err != nil {
 		return nil, err
 	}
-	if a.known.Contains(fresh.proof) {
-		a.known.Add(fresh.proof, new(*fresh))
+	if a.cache.Contains(fresh.proof) {
+		a.cache.Add(fresh.proof, new(*fresh))
 	}
 	fresh.Source = c.Source
 	return fresh, nil
@@ -151,47 +158,50 @@ func tokenID(token string) (string, bool) {
 }
 
 // token and certificate say why a credential has ended only to one who has it. Proof is nil where that was shown earlier.
-func (a *Authority) token(ctx context.Context, r *store.Reader, id string, proof *[32]byte) (*Caller, error) {
+func (a *Authenticator) token(ctx context.Context, r Records, id string, proof *[32]byte) (*Caller, error) {
 	t, err := r.Token(ctx, id)
 	switch {
 	case err != nil:
 		return nil, err
 	case t == nil || proof != nil && subtle.ConstantTimeCompare(proof[:], t.SecretHash) != 1:
 		return nil, errUnknownToken
-	case !t.ExpiresAt.IsZero() && !t.ExpiresAt.After(a.store.Now()):
+	case !t.ExpiresAt.IsZero() && !t.ExpiresAt.After(a.now()):
 		return nil, unauthenticated("the token expired on %s. Ask for a new one.", t.ExpiresAt.Format(time.RFC3339))
 	}
 	return &Caller{
-		Actor: store.Actor{Name: "token:" + t.ID}, Role: t.Role, ClusterID: t.ClusterID, Cluster: t.Cluster, Node: t.Node,
+		Kind: KindToken, Actor: ca.Actor{Name: "token:" + t.ID}, Role: t.Role, ClusterID: t.ClusterID, Cluster: t.Cluster, Node: t.Node,
 		ExpiresAt: t.ExpiresAt, TokenID: t.ID, Scope: t.Scope, proof: [32]byte(t.SecretHash),
 	}, nil
 }
 
 // certificate recognises a certificate by being the very bytes that were issued, so neither its subject nor a
 // CA's signature counts for anything. The TLS handshake has proved its key.
-func (a *Authority) certificate(ctx context.Context, r *store.Reader, serial pki.Serial, proof *[32]byte) (*Caller, error) {
-	c, err := r.Credential(ctx, serial)
+func (a *Authenticator) certificate(ctx context.Context, r Records, serial pki.Serial, proof *[32]byte) (*Caller, error) {
+	c, err := r.ClientCertificate(ctx, serial)
 	if err != nil {
 		return nil, err
 	}
-	if c == nil || proof != nil && *proof != sha256.Sum256(c.DER) || c.Profile != policy.NodeProfile && c.Profile != policy.KubeletProfile {
+	if c == nil || proof != nil && *proof != sha256.Sum256(c.DER) {
+		return nil, errUnknownCertificate
+	}
+	if c.Profile != ca.NodeProfile && c.Profile != ca.KubeletProfile {
 		return nil, errUnknownCertificate
 	}
 	const remedy = "Enrol the node again with a new token."
 	switch {
 	case c.Revoked:
 		return nil, unauthenticated("the client certificate was revoked. %s", remedy)
-	case !c.NotAfter.After(a.store.Now()):
+	case !c.NotAfter.After(a.now()):
 		return nil, unauthenticated("the client certificate expired on %s. %s", c.NotAfter.UTC().Format(time.RFC3339), remedy)
 	// A node that was switched off during a routine rotation must be able to come back.
-	case c.Retired && (c.Compromised || c.Profile != policy.NodeProfile):
+	case c.Retired && (c.Compromised || c.Profile != ca.NodeProfile):
 		return nil, unauthenticated("the client certificate is from a retired generation of its CA. %s", remedy)
 	}
 	caller := &Caller{
-		Actor: store.Actor{Name: "node:" + c.Node}, Role: node, ClusterID: c.ClusterID, Cluster: c.Cluster, Node: c.Node,
+		Kind: KindCertificate, Actor: ca.Actor{Name: "node:" + c.Node}, Role: node, ClusterID: c.ClusterID, Cluster: c.Cluster, Node: c.Node,
 		ExpiresAt: c.NotAfter.UTC(), Serial: serial, ClusterRevision: c.ClusterRevision, proof: sha256.Sum256(c.DER),
 	}
-	if c.Profile == policy.KubeletProfile {
+	if c.Profile == ca.KubeletProfile {
 		caller.Name, caller.Role = "kubelet:"+c.Node, kubelet
 	}
 	return caller, nil

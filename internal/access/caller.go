@@ -5,17 +5,28 @@ import (
 	"context"
 	"time"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
 	"caserver/internal/store"
-	"caserver/openapi"
+)
+
+// A Kind is what a caller proved itself with. The zero value is none, and is refused.
+type Kind int
+
+const (
+	KindToken Kind = iota + 1
+	KindCertificate
+	// KindService is the service itself, which no request can claim to be.
+	KindService
 )
 
 // A Caller is an authenticated credential, and where it was presented from.
 type Caller struct {
-	store.Actor
-	Role openapi.Role
+	Kind Kind
+	ca.Actor
+	Role ca.Role
 	// ClusterID and Cluster are zero for a credential of the whole service.
 	ClusterID int64
 	Cluster   string
@@ -24,7 +35,7 @@ type Caller struct {
 	ExpiresAt time.Time
 
 	TokenID string
-	Scope   store.Scope
+	Scope   ca.Scope
 
 	Serial pki.Serial
 	// ClusterRevision is that at which a certificate's generation was found trusted.
@@ -35,12 +46,29 @@ type Caller struct {
 }
 
 // Service is the caller when the service needs a certificate of its own.
-func Service() *Caller { return &Caller{Actor: store.Service, Role: openapi.RoleAdmin} }
+func Service() *Caller { return &Caller{Kind: KindService, Actor: ca.ServiceActor, Role: ca.RoleAdmin} }
 
-// Describe returns the caller as the API shows it.
-func (c *Caller) Describe() *openapi.Identity {
-	return &openapi.Identity{Actor: c.Name, Role: c.Role, Cluster: c.Cluster, Node: c.Node, ExpiresAt: c.ExpiresAt}
+// A CachedCredential was good when it was last checked, and may have been revoked since. It is a type of its own so
+// that it cannot be passed for a Caller.
+type CachedCredential struct{ caller *Caller }
+
+// Cached returns the caller as a credential to be checked again.
+func (c *Caller) Cached() CachedCredential { return CachedCredential{c} }
+
+// Requester returns the credential that sent a queued request. It has only what Recheck reads.
+func Requester(q *ca.Request) CachedCredential {
+	c := &Caller{Actor: ca.Actor{Name: q.Actor, Source: q.Requested.Source}, TokenID: q.Requested.TokenID, Serial: q.Requested.Credential}
+	switch {
+	case c.TokenID != "":
+		c.Kind = KindToken
+	case c.Serial != nil:
+		c.Kind = KindCertificate
+	}
+	return c.Cached()
 }
+
+// Unconfirmed returns the caller as it was. What is decided for it counts only after Recheck, or the commit check.
+func (c CachedCredential) Unconfirmed() *Caller { return c.caller }
 
 // Sees reports whether the cluster is within the caller's scope.
 func (c *Caller) Sees(cluster string) bool { return c.Cluster == "" || c.Cluster == cluster }
@@ -73,7 +101,7 @@ func (c *Caller) Narrow(ctx context.Context, r *store.Reader, filter string) (in
 }
 
 // FindCertificate returns the record of a serial in any spelling. To the caller, another cluster's does not exist.
-func (c *Caller) FindCertificate(ctx context.Context, r *store.Reader, text string) (*store.Certificate, error) {
+func (c *Caller) FindCertificate(ctx context.Context, r *store.Reader, text string) (*ca.Certificate, error) {
 	serial, err := pki.ParseSerial(text)
 	if err != nil {
 		return nil, problem.New(problem.NotFound, "%v", err)

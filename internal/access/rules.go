@@ -3,22 +3,22 @@ package access
 import (
 	"slices"
 
+	"caserver/internal/ca"
 	"caserver/internal/problem"
-	"caserver/openapi"
 )
 
 const (
-	admin      = openapi.RoleAdmin
-	operator   = openapi.RoleOperator
-	signer     = openapi.RoleSigner
-	viewer     = openapi.RoleViewer
-	enroll     = openapi.RoleEnroll
-	kubeSigner = openapi.RoleKubeSigner
-	node       = openapi.RoleNode
-	kubelet    = openapi.RoleKubelet
+	admin      = ca.RoleAdmin
+	operator   = ca.RoleOperator
+	signer     = ca.RoleSigner
+	viewer     = ca.RoleViewer
+	enroll     = ca.RoleEnroll
+	kubeSigner = ca.RoleKubeSigner
+	node       = ca.RoleNode
+	kubelet    = ca.RoleKubelet
 )
 
-type roles = []openapi.Role
+type roles = []ca.Role
 
 var (
 	adminOnly = roles{}

@@ -11,7 +11,6 @@ import (
 
 	"caserver/internal/pki"
 	"caserver/internal/problem"
-	"caserver/openapi"
 )
 
 // A Site is how nodes reach and recognise the service.
@@ -34,7 +33,7 @@ func parseURL(text string) (string, error) {
 	return u.String(), nil
 }
 
-func (s Site) addSnippet(t *openapi.Token) error {
+func (s Site) addSnippet(t *NewToken) error {
 	if s.Root != nil {
 		t.TrustSHA256 = pki.Fingerprint(s.Root.Raw)
 	}

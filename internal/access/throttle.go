@@ -13,21 +13,21 @@ import (
 const (
 	failureBurst      = 30
 	failuresPerSecond = 1
-	watchedSources    = 1 << 14
-	// suspectLookups is how many database connections all throttled sources together may keep busy.
-	suspectLookups = 2
+	maxSources        = 1 << 14
+	// maxThrottledLookups is how many database connections all throttled sources together may keep busy.
+	maxThrottledLookups = 2
 )
 
 // A throttle limits failed authentication by source. It never refuses a good credential, since honest nodes may
 // share an address with whoever fails; it keeps a failing source's lookups from crowding out the rest.
 type throttle struct {
-	sources  *lru.Cache[netip.Prefix, *rate.Limiter]
-	suspects chan struct{}
+	sources *lru.Cache[netip.Prefix, *rate.Limiter]
+	lookups chan struct{}
 }
 
 func newThrottle() *throttle {
-	sources, _ := lru.New[netip.Prefix, *rate.Limiter](watchedSources)
-	return &throttle{sources: sources, suspects: make(chan struct{}, suspectLookups)}
+	sources, _ := lru.New[netip.Prefix, *rate.Limiter](maxSources)
+	return &throttle{sources: sources, lookups: make(chan struct{}, maxThrottledLookups)}
 }
 
 // network treats an IPv6 /64 as one source, since one machine can have all of it.
@@ -39,14 +39,14 @@ func network(source string) netip.Prefix {
 
 var errThrottled = problem.New(problem.RateLimited, "this credential was not accepted, and too many from this address were not. Correct it before trying again; good credentials still work.")
 
-// admit waits for a turn to look a credential up if the source is over its limit.
-func (t *throttle) admit(ctx context.Context, source string) (done func(), err error) {
+// wait queues the look-up of a credential if its source is over its limit.
+func (t *throttle) wait(ctx context.Context, source string) (done func(), err error) {
 	if limiter, ok := t.sources.Peek(network(source)); !ok || limiter.Tokens() >= 1 {
 		return func() {}, nil
 	}
 	select {
-	case t.suspects <- struct{}{}:
-		return func() { <-t.suspects }, nil
+	case t.lookups <- struct{}{}:
+		return func() { <-t.lookups }, nil
 	case <-ctx.Done():
 		return nil, errThrottled
 	}

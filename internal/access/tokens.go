@@ -10,21 +10,46 @@ import (
 	"strings"
 	"time"
 
+	"caserver/internal/ca"
+	"caserver/internal/pki"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
 	"caserver/internal/store"
-	"caserver/openapi"
 )
 
 const idLength = 12
 
-var defaultLifetimes = map[openapi.Role]time.Duration{enroll: time.Hour, kubeSigner: 90 * 24 * time.Hour}
+var defaultLifetimes = map[ca.Role]time.Duration{enroll: time.Hour, kubeSigner: 90 * 24 * time.Hour}
+
+// Tokens makes, lists and revokes tokens.
+type Tokens struct {
+	Store         *store.Store
+	Authenticator *Authenticator
+}
+
+// A TokenSpec describes a token in its maker's own words.
+type TokenSpec struct {
+	Role                             ca.Role
+	Cluster, Node, Description, TTL  string
+	Profiles, Roles, Names, IPRanges []string
+	// URL is where the snippet reaches the service, if not where the request did.
+	URL string
+}
+
+// A NewToken has the secret, which is shown only once.
+type NewToken struct {
+	*ca.Token
+	Secret string
+	// Snippet enrols a node with curl and openssl. TrustSHA256 is the fingerprint by which it knows the service's CA.
+	// Only an enrolment token has them.
+	Snippet, TrustSHA256 string
+}
 
 // NewID returns a random name for a token or a request.
 func NewID() string { return strings.ToLower(rand.Text()[:idLength]) }
 
-// mint stores a token, and returns it with its secret.
-func mint(ctx context.Context, tx *store.Tx, by store.Actor, t *store.Token) (*openapi.Token, error) {
+// create stores a token, and returns it with its secret.
+func create(ctx context.Context, tx *store.Tx, by ca.Actor, t *ca.Token) (*NewToken, error) {
 	t.ID, t.CreatedBy, t.CreatedAt = NewID(), by.Name, tx.Now
 	if t.Scope.Lifetime != 0 {
 		t.ExpiresAt = tx.Now.Add(t.Scope.Lifetime)
@@ -36,25 +61,23 @@ func mint(ctx context.Context, tx *store.Tx, by store.Actor, t *store.Token) (*o
 		return nil, err
 	}
 	tx.Record("token.create", t.ID, "%s", summarise(t))
-	described := describe(t)
-	described.Token = secret
-	return &described, nil
+	return &NewToken{Token: t, Secret: secret}, nil
 }
 
-// MintAdmin makes an admin token for someone who has the database and the master key.
-func MintAdmin(ctx context.Context, tx *store.Tx, description string) (string, error) {
-	t, err := mint(ctx, tx, store.Service, &store.Token{Role: admin, Scope: store.Scope{Description: description}})
+// CreateAdminToken makes an admin token for someone who has the database and the master key.
+func CreateAdminToken(ctx context.Context, tx *store.Tx, description string) (string, error) {
+	t, err := create(ctx, tx, ca.ServiceActor, &ca.Token{Role: admin, Scope: ca.Scope{Description: description}})
 	if err != nil {
 		return "", err
 	}
-	return t.Token, nil
+	return t.Secret, nil
 }
 
-// CreateToken makes a token. An operator makes only enrolment tokens, for its own cluster.
-func (a *Authority) CreateToken(ctx context.Context, caller *Caller, spec openapi.TokenSpec, site Site) (created *openapi.Token, err error) {
+// Create makes a token. An operator makes only enrolment tokens, for its own cluster.
+func (s *Tokens) Create(ctx context.Context, caller *Caller, spec TokenSpec, site Site) (created *NewToken, err error) {
 	spec.Cluster = cmp.Or(spec.Cluster, caller.Cluster)
 	if caller.Role == node {
-		return a.createSignerToken(ctx, caller, spec)
+		return s.createSignerToken(ctx, caller, spec)
 	}
 	t, err := parseToken(spec)
 	if caller.Role != admin && t != nil && t.Role != enroll {
@@ -64,8 +87,8 @@ func (a *Authority) CreateToken(ctx context.Context, caller *Caller, spec openap
 		return nil, err
 	}
 	if t.Cluster == "" {
-		err = a.store.ChangeService(ctx, caller.Actor, func(tx *store.Tx) error {
-			created, err = mint(ctx, tx, caller.Actor, t)
+		err = s.Store.ChangeService(ctx, caller.Actor, func(tx *store.Tx) error {
+			created, err = create(ctx, tx, caller.Actor, t)
 			return err
 		})
 		return created, err
@@ -76,11 +99,11 @@ func (a *Authority) CreateToken(ctx context.Context, caller *Caller, spec openap
 	if site.URL, err = parseURL(cmp.Or(spec.URL, site.URL)); err != nil {
 		return nil, err
 	}
-	err = a.store.Change(ctx, caller.Actor, t.Cluster, func(tx *store.Tx, c *store.Cluster) error {
+	err = s.Store.Change(ctx, caller.Actor, t.Cluster, func(tx *store.Tx, c *ca.Cluster) error {
 		if err := bind(ctx, tx, c, t); err != nil {
 			return err
 		}
-		if created, err = mint(ctx, tx, caller.Actor, t); err != nil || t.Role != enroll {
+		if created, err = create(ctx, tx, caller.Actor, t); err != nil || t.Role != enroll {
 			return err
 		}
 		return site.addSnippet(created)
@@ -90,8 +113,8 @@ func (a *Authority) CreateToken(ctx context.Context, caller *Caller, spec openap
 
 // createSignerToken gives a control-plane node the token for its own kube-signer. The node is an administrator of
 // its cluster already, and so could have any kube-signer sign the same requests.
-func (a *Authority) createSignerToken(ctx context.Context, caller *Caller, spec openapi.TokenSpec) (created *openapi.Token, err error) {
-	if !reflect.DeepEqual(spec, openapi.TokenSpec{Role: kubeSigner, Cluster: caller.Cluster}) {
+func (s *Tokens) createSignerToken(ctx context.Context, caller *Caller, spec TokenSpec) (created *NewToken, err error) {
+	if !reflect.DeepEqual(spec, TokenSpec{Role: kubeSigner, Cluster: caller.Cluster}) {
 		return nil, problem.New(problem.Forbidden, "a node makes only the token for its own kube-signer. Give role kube-signer and nothing else, or ask an admin.")
 	}
 	t, err := parseToken(spec)
@@ -99,14 +122,14 @@ func (a *Authority) createSignerToken(ctx context.Context, caller *Caller, spec 
 		return nil, err
 	}
 	t.Node = caller.Node
-	err = a.store.ChangeNode(ctx, caller.Actor, t.Cluster, t.Node, func(tx *store.Tx, c *store.Cluster, n *store.Node) error {
-		if _, err := a.Recheck(ctx, &tx.Reader, caller); err != nil {
+	err = s.Store.ChangeNode(ctx, caller.Actor, t.Cluster, t.Node, func(tx *store.Tx, c *ca.Cluster, n *ca.Node) error {
+		if _, err := s.Authenticator.Recheck(ctx, &tx.Reader, caller); err != nil {
 			return err
 		}
 		switch {
-		case !n.Has(openapi.ControlPlane):
+		case !n.Has(ca.ControlPlane):
 			return problem.New(problem.Forbidden, "kube-signer runs on control-plane nodes, and node %q is not one. Ask an admin for a token.", n.Name)
-		case n.Renewal != openapi.RenewalAuto:
+		case n.Renewal != ca.RenewalAuto:
 			return problem.New(problem.RenewalBlocked, "node %q may not renew by itself, so it makes no token. To allow that: caserver node admission %s --cluster %s --renewal auto", n.Name, n.Name, c.Name)
 		}
 		if err := bind(ctx, tx, c, t); err != nil {
@@ -115,19 +138,19 @@ func (a *Authority) createSignerToken(ctx context.Context, caller *Caller, spec 
 		if err := tx.DeleteSignerTokens(ctx, n.Name); err != nil {
 			return err
 		}
-		created, err = mint(ctx, tx, caller.Actor, t)
+		created, err = create(ctx, tx, caller.Actor, t)
 		return err
 	})
 	return created, err
 }
 
 // parseToken returns the token even with an error, once its role is known.
-func parseToken(spec openapi.TokenSpec) (t *store.Token, err error) {
+func parseToken(spec TokenSpec) (t *ca.Token, err error) {
 	role, err := policy.ParseChoice("role", cmp.Or(spec.Role, `""`), "", admin, operator, signer, viewer, enroll, kubeSigner)
 	if err != nil {
 		return nil, err
 	}
-	t = &store.Token{Role: role, Scope: store.Scope{Description: spec.Description}}
+	t = &ca.Token{Role: role, Scope: ca.Scope{Description: spec.Description}}
 	group := len(spec.Roles)+len(spec.Names)+len(spec.IPRanges) > 0
 	var fault string
 	switch {
@@ -161,7 +184,7 @@ func parseToken(spec openapi.TokenSpec) (t *store.Token, err error) {
 	return t, parseScope(spec, role, &t.Scope)
 }
 
-func parseScope(spec openapi.TokenSpec, role openapi.Role, scope *store.Scope) (err error) {
+func parseScope(spec TokenSpec, role ca.Role, scope *ca.Scope) (err error) {
 	if scope.Lifetime, err = policy.ParseDuration("ttl", spec.TTL); err != nil {
 		return err
 	}
@@ -180,15 +203,15 @@ func parseScope(spec openapi.TokenSpec, role openapi.Role, scope *store.Scope) (
 }
 
 // bind ties a token to what it names in the cluster.
-func bind(ctx context.Context, tx *store.Tx, c *store.Cluster, t *store.Token) error {
+func bind(ctx context.Context, tx *store.Tx, c *ca.Cluster, t *ca.Token) error {
 	t.ClusterID = c.ID
 	switch {
-	case c.Name == policy.SystemCluster:
+	case c.Name == ca.SystemCluster:
 		return problem.New(problem.Invalid, "cluster %q is the service's own, and only an admin token acts on it", c.Name)
-	case t.Role == kubeSigner && c.Kind != openapi.ClusterKindKubernetes:
+	case t.Role == kubeSigner && c.Kind != ca.KindKubernetes:
 		return problem.New(problem.Invalid, "cluster %q is generic, so it has no kubelets to sign for", c.Name)
 	// With it a signer could become any node, and so get every profile.
-	case slices.Contains(t.Scope.Profiles, policy.NodeProfile):
+	case slices.Contains(t.Scope.Profiles, ca.NodeProfile):
 		return problem.New(problem.Invalid, "a \"node\" certificate can obtain all of that node's profiles, so a signer token cannot list it. Use an enroll or operator token.")
 	}
 	for _, profile := range t.Scope.Profiles {
@@ -203,30 +226,30 @@ func bind(ctx context.Context, tx *store.Tx, c *store.Cluster, t *store.Token) e
 	if err != nil {
 		return err
 	}
-	if err := store.CheckAdmitted(c, t.Node, n); err != nil {
+	if err := c.CheckActive(t.Node, n); err != nil {
 		return err
 	}
 	t.NodeID = n.ID
 	return nil
 }
 
-// Tokens lists the tokens that the caller manages.
-func (a *Authority) Tokens(ctx context.Context, caller *Caller, params openapi.ListTokensParams) (*openapi.TokenList, error) {
-	clusterID, err := caller.Narrow(ctx, &a.store.Reader, params.Cluster)
+// List lists the tokens that the caller manages, of one cluster unless that is empty.
+func (s *Tokens) List(ctx context.Context, caller *Caller, cluster string, page ca.Page) (list ca.List[*ca.Token], err error) {
+	clusterID, err := caller.Narrow(ctx, &s.Store.Reader, cluster)
 	if err != nil {
-		return nil, err
+		return list, err
 	}
-	var role openapi.Role
+	var role ca.Role
 	if caller.Role != admin {
 		role = enroll
 	}
-	tokens, cursor, err := a.store.Tokens(ctx, clusterID, role, store.Page{Limit: params.Limit, Cursor: params.Cursor})
-	return &openapi.TokenList{Items: store.Map(tokens, describe), NextCursor: cursor}, err
+	list.Items, list.NextCursor, err = s.Store.Tokens(ctx, clusterID, role, page)
+	return list, err
 }
 
-// DeleteToken revokes a token.
-func (a *Authority) DeleteToken(ctx context.Context, caller *Caller, id string) error {
-	t, err := a.store.Token(ctx, strings.TrimPrefix(strings.ToLower(id), "token:"))
+// Revoke ends a token.
+func (s *Tokens) Revoke(ctx context.Context, caller *Caller, id string) error {
+	t, err := s.Store.Token(ctx, strings.TrimPrefix(strings.ToLower(id), "token:"))
 	if err != nil {
 		return err
 	}
@@ -239,42 +262,34 @@ func (a *Authority) DeleteToken(ctx context.Context, caller *Caller, id string) 
 		return tx.DeleteToken(ctx, t.ID)
 	}
 	if t.Cluster == "" {
-		return a.store.ChangeService(ctx, caller.Actor, revoke)
+		return s.Store.ChangeService(ctx, caller.Actor, revoke)
 	}
-	return a.store.Change(ctx, caller.Actor, t.Cluster, func(tx *store.Tx, _ *store.Cluster) error { return revoke(tx) })
+	return s.Store.Change(ctx, caller.Actor, t.Cluster, func(tx *store.Tx, _ *ca.Cluster) error { return revoke(tx) })
 }
 
-// RenewToken gives a kube-signer's token its whole lifetime again.
-func (a *Authority) RenewToken(ctx context.Context, caller *Caller) (renewed *openapi.Token, err error) {
+// Renew gives a kube-signer's token its whole lifetime again.
+func (s *Tokens) Renew(ctx context.Context, caller *Caller) (renewed *ca.Token, err error) {
 	if caller.Role != kubeSigner {
 		return nil, problem.New(problem.Invalid, "only a kube-signer token renews itself. Create a new token instead.")
 	}
-	err = a.store.Change(ctx, caller.Actor, caller.Cluster, func(tx *store.Tx, _ *store.Cluster) error {
+	err = s.Store.Change(ctx, caller.Actor, caller.Cluster, func(tx *store.Tx, _ *ca.Cluster) error {
 		t, err := tx.Token(ctx, caller.TokenID)
 		if err != nil || t == nil {
 			return cmp.Or(err, errUnknownToken)
 		}
 		t.ExpiresAt = tx.Now.Add(t.Scope.Lifetime)
-		renewed = new(describe(t))
+		renewed = t
 		tx.Record("token.renew", t.ID, "until %s", t.ExpiresAt.Format(time.RFC3339))
 		return tx.ExtendToken(ctx, t.ID, t.ExpiresAt)
 	})
 	return renewed, err
 }
 
-func describe(t *store.Token) openapi.Token {
-	return openapi.Token{
-		ID: t.ID, Role: t.Role, Cluster: t.Cluster, Node: t.Node, Description: t.Scope.Description, Profiles: t.Scope.Profiles,
-		Roles: t.Scope.Roles, Names: t.Scope.Names, IPRanges: policy.Texts(t.Scope.Ranges),
-		CreatedAt: t.CreatedAt, CreatedBy: t.CreatedBy, ExpiresAt: t.ExpiresAt,
-	}
-}
-
-func summarise(t *store.Token) string {
+func summarise(t *ca.Token) string {
 	text := "role " + string(t.Role)
 	for _, part := range [][2]string{
 		{"node", t.Node}, {"profiles", strings.Join(t.Scope.Profiles, " ")}, {"roles", strings.Join(t.Scope.Roles, " ")},
-		{"names", strings.Join(t.Scope.Names, " ")}, {"ip_ranges", strings.Join(policy.Texts(t.Scope.Ranges), " ")}, {"description", t.Scope.Description},
+		{"names", strings.Join(t.Scope.Names, " ")}, {"ip_ranges", strings.Join(pki.Texts(t.Scope.Ranges), " ")}, {"description", t.Scope.Description},
 	} {
 		if part[1] != "" {
 			text += ", " + part[0] + " " + part[1]

@@ -98,7 +98,7 @@ func TestAgentTakesOverAnIdentityThatItDidNotMake(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	m := w.register("worker1", openapi.Worker)
-	key := must(pki.GenerateKey(openapi.KeyTypeP256))
+	key := must(pki.GenerateKey(pki.KeyTypeP256))
 	signed := must(w.admin.Sign(w.ctx, cluster, "node", openapi.SignRequest{Node: m.Node, CSR: string(must(pki.NewCSR(key, &x509.CertificateRequest{})))}))
 	m.write("caserver/node.key", must(pki.EncodePrivateKey(key)))
 	m.write("caserver/node.crt", []byte(signed.Certificate))

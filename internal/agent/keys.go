@@ -37,7 +37,7 @@ func (n nextKey) loadOrCreate(keyType openapi.KeyType) (crypto.Signer, error) {
 	if key := n.load(); key != nil {
 		return key, nil
 	}
-	key, err := pki.GenerateKey(keyType)
+	key, err := pki.GenerateKey(pki.KeyType(keyType))
 	if err != nil {
 		return nil, err
 	}

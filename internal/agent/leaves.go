@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"caserver/internal/duration"
 	"caserver/internal/pki"
 	"caserver/openapi"
 )
@@ -78,10 +79,10 @@ func (l *managedLeaf) matchesProfile() bool {
 	var usages []openapi.Usage
 	for usage, extended := range pki.ExtendedUsage {
 		if slices.Contains(leaf.ExtKeyUsage, extended) {
-			usages = append(usages, usage)
+			usages = append(usages, openapi.Usage(usage))
 		}
 	}
-	ttl, _ := openapi.ParseDuration(l.TTL)
+	ttl, _ := duration.Parse(l.TTL)
 	backdated := leaf.NotAfter.Sub(leaf.NotBefore) - ttl
 	return leaf.Subject.CommonName == l.Subject.CommonName && sameSet(leaf.Subject.Organization, l.Subject.Organizations) &&
 		sameSet(leaf.DNSNames, l.DNSNames) && sameSet(ips, l.IPs) && sameSet(usages, l.Usages) &&

@@ -11,12 +11,11 @@ import (
 	"testing"
 
 	"caserver/internal/pki"
-	"caserver/openapi"
 )
 
 func selfSigned(t *testing.T) *credential {
 	t.Helper()
-	key := must(pki.GenerateKey(openapi.KeyTypeP256))
+	key := must(pki.GenerateKey(pki.KeyTypeP256))
 	template := &x509.Certificate{SerialNumber: pki.NewSerial().Int()}
 	der := must(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key))
 	return newCredential(key, []*x509.Certificate{must(x509.ParseCertificate(der))})

@@ -93,7 +93,7 @@ func TestNewKeyOnRequest(t *testing.T) {
 
 	check(t, AskForNewKeys(m.Dir, []string{"Etcd-Peer"}, openapi.KeyTypeP384))
 	m.run()
-	if pki.KeyType(m.leaf("pki/etcd/peer.crt").PublicKey) != "ecdsa-p384" || sameKey(peer, m.leaf("pki/etcd/peer.crt")) || !server.Equal(m.leaf("pki/etcd/server.crt")) {
+	if pki.DescribeKey(m.leaf("pki/etcd/peer.crt").PublicKey) != "ecdsa-p384" || sameKey(peer, m.leaf("pki/etcd/peer.crt")) || !server.Equal(m.leaf("pki/etcd/server.crt")) {
 		t.Error("exactly the key that was named must change")
 	}
 	check(t, AskForNewKeys(m.Dir, []string{"all"}, openapi.KeyTypeP256))
@@ -166,7 +166,7 @@ func TestAgentRidesOutAnOutage(t *testing.T) {
 
 // rotateOwnCertificate does what a kubelet does with a certificate that it has obtained.
 func (m *machine) rotateOwnCertificate(profile, link string) *x509.Certificate {
-	key := must(pki.GenerateKey(openapi.KeyTypeP256))
+	key := must(pki.GenerateKey(pki.KeyTypeP256))
 	signed := must(m.admin.Sign(m.ctx, cluster, profile, openapi.SignRequest{Node: m.Node, TTL: "30d", CSR: string(must(pki.NewCSR(key, &x509.CertificateRequest{})))}))
 	m.write("kubelet/"+signed.Serial, append([]byte(signed.Certificate), must(pki.EncodePrivateKey(key))...))
 	os.Remove(m.path(link))

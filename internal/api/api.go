@@ -1,4 +1,5 @@
 // Package api is HTTP in and out. A handler decodes, calls one use case and encodes; it decides nothing.
+// The generated types of package openapi end here: input.go and output.go convert them to and from the domain's.
 package api
 
 import (
@@ -23,15 +24,16 @@ import (
 
 // API holds what the handlers call.
 type API struct {
-	Access     *access.Authority
-	Registry   *registry.Registry
-	Issuance   *issuance.Service
-	Revocation *revocation.Service
-	Rotation   *rotation.Service
-	Inventory  *inventory.Inventory
-	Metrics    *Metrics
-	Failures   edge.Failures
-	Log        *slog.Logger
+	Authenticator *access.Authenticator
+	Tokens        *access.Tokens
+	Registry      *registry.Registry
+	Issuance      *issuance.Service
+	Revocation    *revocation.Service
+	Rotation      *rotation.Service
+	Inventory     *inventory.Inventory
+	Metrics       *Metrics
+	Failures      edge.Failures
+	Log           *slog.Logger
 
 	// Ready fails while signing cannot work.
 	Ready func(context.Context) error
@@ -39,8 +41,8 @@ type API struct {
 	// those that did once. Both are empty where the system's CAs verify it.
 	Trust func(context.Context) (present, past []*x509.Certificate, err error)
 
-	operations map[route]operation
-	turns      turns
+	operations  map[route]operation
+	concurrency concurrency
 }
 
 // Router serves every route of the OpenAPI document, each behind the guard.
@@ -49,7 +51,7 @@ func (a *API) Router() (chi.Router, error) {
 	if a.operations, err = readOperations(); err != nil {
 		return nil, err
 	}
-	a.turns = newTurns()
+	a.concurrency = newConcurrency()
 	router := chi.NewRouter()
 	router.Use(a.observe)
 	router.NotFound(func(w http.ResponseWriter, r *http.Request) {

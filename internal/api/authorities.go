@@ -7,65 +7,65 @@ import (
 )
 
 func (a *API) ListCAs(w http.ResponseWriter, r *http.Request, cluster string) {
-	a.ok(w, r)(a.Rotation.CAs(r.Context(), cluster))
+	reply(a, w, r, toCAList)(a.Rotation.CAs(r.Context(), cluster))
 }
 
 func (a *API) GetCA(w http.ResponseWriter, r *http.Request, cluster, ca string) {
-	a.ok(w, r)(a.Rotation.CA(r.Context(), cluster, ca))
+	reply(a, w, r, toCA)(a.Rotation.CA(r.Context(), cluster, ca))
 }
 
 func (a *API) PutCA(w http.ResponseWriter, r *http.Request, cluster, ca string) {
 	if spec, ok := decode[openapi.CASpec](a, w, r); ok {
-		a.put(w, r)(a.Rotation.PutCA(r.Context(), callerOf(w).Actor, cluster, ca, spec))
+		replyToPut(a, w, r, toCA)(a.Rotation.PutCA(r.Context(), callerOf(r).Actor, cluster, ca, fromCASpec(spec)))
 	}
 }
 
 func (a *API) CompleteCA(w http.ResponseWriter, r *http.Request, cluster, ca string) {
 	if in, ok := decode[openapi.CACertificate](a, w, r); ok {
-		a.ok(w, r)(a.Rotation.Complete(r.Context(), callerOf(w).Actor, cluster, ca, in))
+		reply(a, w, r, toCA)(a.Rotation.Complete(r.Context(), callerOf(r).Actor, cluster, ca, in.Certificate))
 	}
 }
 
 func (a *API) GetRotation(w http.ResponseWriter, r *http.Request, cluster, ca string) {
-	a.ok(w, r)(a.Rotation.Status(r.Context(), cluster, ca))
+	reply(a, w, r, toRotation)(a.Rotation.Status(r.Context(), cluster, ca))
 }
 
 func (a *API) StartRotation(w http.ResponseWriter, r *http.Request, cluster, ca string) {
 	if spec, ok := decode[openapi.RotationSpec](a, w, r); ok {
-		a.answer(w, r, http.StatusCreated)(a.Rotation.Start(r.Context(), callerOf(w).Actor, cluster, ca, spec))
+		replyWith(a, w, r, http.StatusCreated, toRotation)(a.Rotation.Start(r.Context(), callerOf(r).Actor, cluster, ca, fromRotationSpec(spec)))
 	}
 }
 
 func (a *API) PlanRotation(w http.ResponseWriter, r *http.Request, cluster, ca string) {
 	if spec, ok := decode[openapi.RotationSpec](a, w, r); ok {
-		a.ok(w, r)(a.Rotation.Plan(r.Context(), callerOf(w).Actor, cluster, ca, spec))
+		reply(a, w, r, toRotationPlan)(a.Rotation.Plan(r.Context(), callerOf(r).Actor, cluster, ca, fromRotationSpec(spec)))
 	}
 }
 
 func (a *API) StartClusterRotation(w http.ResponseWriter, r *http.Request, cluster string) {
 	if spec, ok := decode[openapi.ClusterRotationSpec](a, w, r); ok {
-		a.answer(w, r, http.StatusCreated)(a.Rotation.StartCluster(r.Context(), callerOf(w).Actor, cluster, spec))
+		replyWith(a, w, r, http.StatusCreated, toRotationList)(a.Rotation.StartCluster(r.Context(), callerOf(r).Actor, cluster, fromClusterRotationSpec(spec)))
 	}
 }
 
 func (a *API) PlanClusterRotation(w http.ResponseWriter, r *http.Request, cluster string) {
 	if spec, ok := decode[openapi.ClusterRotationSpec](a, w, r); ok {
-		a.ok(w, r)(a.Rotation.PlanCluster(r.Context(), callerOf(w).Actor, cluster, spec))
+		reply(a, w, r, toRotationPlan)(a.Rotation.PlanCluster(r.Context(), callerOf(r).Actor, cluster, fromClusterRotationSpec(spec)))
 	}
 }
 
 func (a *API) AdvanceRotation(w http.ResponseWriter, r *http.Request, cluster, ca string) {
 	if request, ok := decode[openapi.Advance](a, w, r); ok {
-		a.ok(w, r)(a.Rotation.Advance(r.Context(), callerOf(w).Actor, cluster, ca, request))
+		reply(a, w, r, toRotation)(a.Rotation.Advance(r.Context(), callerOf(r).Actor, cluster, ca, fromAdvance(request)))
 	}
 }
 
 func (a *API) AbortRotation(w http.ResponseWriter, r *http.Request, cluster, ca string) {
-	a.ok(w, r)(a.Rotation.Abort(r.Context(), callerOf(w).Actor, cluster, ca))
+	reply(a, w, r, toRotation)(a.Rotation.Abort(r.Context(), callerOf(r).Actor, cluster, ca))
 }
 
 func (a *API) RollBackRotation(w http.ResponseWriter, r *http.Request, cluster, ca string) {
-	a.ok(w, r)(a.Rotation.RollBack(r.Context(), callerOf(w).Actor, cluster, ca))
+	reply(a, w, r, toRotation)(a.Rotation.RollBack(r.Context(), callerOf(r).Actor, cluster, ca))
 }
 
 func (a *API) GetBundle(w http.ResponseWriter, r *http.Request, cluster, ca string) {
@@ -89,7 +89,7 @@ func (a *API) GetJWKS(w http.ResponseWriter, r *http.Request, cluster string) {
 }
 
 func (a *API) GetServiceAccountKey(w http.ResponseWriter, r *http.Request, cluster string) {
-	key, err := a.Registry.ServiceAccountKey(r.Context(), callerOf(w), cluster)
+	key, err := a.Registry.ServiceAccountKey(r.Context(), callerOf(r), cluster)
 	if err != nil {
 		a.fail(w, r, err)
 		return

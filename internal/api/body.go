@@ -2,39 +2,36 @@ package api
 
 import (
 	"bytes"
-	"cmp"
-	"encoding/json"
 	"errors"
 	"io"
 	"net/http"
 	"reflect"
+	"slices"
 	"strings"
 	"time"
 
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
+
 	"caserver/internal/edge"
 	"caserver/internal/pki"
-	"caserver/internal/policy"
 	"caserver/internal/problem"
 	"caserver/openapi"
 )
 
 // The limits on a request's body.
 const (
-	largestBody   = 64 << 10
-	largestImport = 16 << 20
-	// largestUnseen is the most that is set aside for a body on the word of its Content-Length.
-	largestUnseen = 4 << 10
-	// mostValues bounds what a body grows to when decoded, where {} can take a hundred bytes and more.
-	mostValues = 250_000
+	maxBodyBytes   = 64 << 10
+	maxImportBytes = 16 << 20
+	// maxValues bounds what a body grows to when decoded, where {} can take a hundred bytes and more.
+	maxValues = 250_000
 )
 
 func readBody(w http.ResponseWriter, r *http.Request, limit int64) ([]byte, error) {
 	var body []byte
+	// A body that is announced as too large is refused without being read.
 	err := error(&http.MaxBytesError{})
-	if r.ContentLength >= 0 && r.ContentLength <= min(limit, largestUnseen) {
-		body = make([]byte, r.ContentLength)
-		_, err = io.ReadFull(r.Body, body)
-	} else if r.ContentLength <= limit {
+	if r.ContentLength <= limit {
 		body, err = io.ReadAll(http.MaxBytesReader(w, r.Body, limit))
 	}
 	if errors.As(err, new(*http.MaxBytesError)) {
@@ -48,10 +45,10 @@ func readBody(w http.ResponseWriter, r *http.Request, limit int64) ([]byte, erro
 
 // decode reads a JSON body under any content type, since curl's default is a form's. It answers a bad one itself.
 func decode[T any](a *API, w http.ResponseWriter, r *http.Request) (value T, ok bool) {
-	limit := int64(largestBody)
+	limit := int64(maxBodyBytes)
 	switch any(value).(type) {
 	case openapi.ClusterImport, openapi.NodeImport:
-		limit = largestImport
+		limit = maxImportBytes
 		http.NewResponseController(w).SetReadDeadline(time.Now().Add(edge.RequestTimeout))
 	}
 	body, err := readBody(w, r, limit)
@@ -62,7 +59,7 @@ func decode[T any](a *API, w http.ResponseWriter, r *http.Request) (value T, ok 
 		err = parseJSON(body, &value)
 	}
 	if err != nil {
-		a.fail(w, r, cmp.Or(a.confirm(w.(*exchange), r), err))
+		a.fail(w, r, err)
 	}
 	return value, err == nil
 }
@@ -78,7 +75,7 @@ func mayBeEmpty(value any) bool {
 
 // lineEnds are spacing outside a JSON string. Inside one they come from PEM pasted in by a shell, which reads as
 // well with spaces.
-var lineEnds = strings.NewReplacer("\n", " ", "\r", " ", "\t", " ")
+var lineEnds = strings.NewReplacer("\n", " ", "\t", " ")
 
 // parseJSON never quotes a value, which may be a key.
 func parseJSON(body []byte, value any) error {
@@ -90,52 +87,26 @@ func parseJSON(body []byte, value any) error {
 	if text[0] != '{' {
 		return refuse("the body must be a JSON object. A CSR on its own goes to a sign route, without Content-Type: application/json.")
 	}
-	if strings.Count(text, ",")+strings.Count(text, "{") > mostValues {
-		return problem.New(problem.TooLarge, "the body holds more than %d values. Import it in parts.", mostValues)
+	if strings.Count(text, ",")+strings.Count(text, "{") > maxValues {
+		return problem.New(problem.TooLarge, "the body holds more than %d values. Import it in parts.", maxValues)
 	}
-	decoder := json.NewDecoder(strings.NewReader(text))
-	decoder.DisallowUnknownFields()
-	err := decoder.Decode(value)
-	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return refuse("field %.60q must be %s", mismatch.Field, describeKind(mismatch.Type))
-	}
-	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-		return refuse("the body is not valid JSON at byte %d; check its quotes and commas, and leave out comments", syntax.Offset)
-	}
-	switch {
-	case err == nil && decoder.InputOffset() < int64(len(text)):
-		return refuse("the body goes on after its JSON object; send one object")
-	case err == nil:
-		return checkRepeats(json.NewDecoder(strings.NewReader(text)))
-	}
-	if field, unknown := strings.CutPrefix(err.Error(), "json: unknown field "); unknown {
-		return refuse("field %.60s is unknown. The fields at the top level are: %s.", field, policy.Summary(fieldNames(reflect.TypeOf(value).Elem())))
-	}
-	return refuse("the body's JSON is cut short; send it whole")
-}
-
-// checkRepeats refuses a field that is given twice, of which encoding/json would keep the last in silence.
-// The value has been decoded once, so it is valid and shallow.
-func checkRepeats(decoder *json.Decoder) error {
-	opening, _ := decoder.Token()
-	if _, nested := opening.(json.Delim); !nested {
-		return nil
-	}
-	seen := map[string]bool{}
-	for decoder.More() {
-		if opening == json.Delim('{') {
-			token, _ := decoder.Token()
-			name := strings.ToLower(token.(string))
-			if seen[name] {
-				return problem.New(problem.BadRequest, "field %.30q is given twice; give it once", name)
-			}
-			seen[name] = true
+	err := json.Unmarshal([]byte(text), value, json.RejectUnknownMembers(true), json.MatchCaseInsensitiveNames(true))
+	if syntax, ok := errors.AsType[*jsontext.SyntacticError](err); ok {
+		switch {
+		case errors.Is(err, jsontext.ErrDuplicateName):
+			return refuse("field %.30q is given twice; give it once", strings.ToLower(syntax.JSONPointer.LastToken()))
+		case errors.Is(err, io.ErrUnexpectedEOF):
+			return refuse("the body's JSON is cut short; send it whole")
 		}
-		if err := checkRepeats(decoder); err != nil {
-			return err
-		}
+		return refuse("the body is not valid JSON at byte %d; send one object in UTF-8, check its quotes and commas, and leave out comments", syntax.ByteOffset+1)
 	}
-	_, err := decoder.Token()
+	if mismatch, ok := errors.AsType[*json.SemanticError](err); ok {
+		field := strings.Join(slices.Collect(mismatch.JSONPointer.Tokens()), ".")
+		if errors.Is(err, json.ErrUnknownName) {
+			return refuse("field %.60q is unknown. The fields there are: %s.", field, problem.List(fieldNames(mismatch.GoType)))
+		}
+		return refuse("field %.60q must be %s", field, describeKind(mismatch.GoType))
+	}
 	return err
 }
 

@@ -10,75 +10,75 @@ import (
 )
 
 func (a *API) ListCertificates(w http.ResponseWriter, r *http.Request, params openapi.ListCertificatesParams) {
-	a.ok(w, r)(a.Inventory.Certificates(r.Context(), callerOf(w), params))
+	reply(a, w, r, toCertificateList)(a.Inventory.Certificates(r.Context(), callerOf(r), fromSearch(params), page(params.Limit, params.Cursor)))
 }
 
 func (a *API) GetCertificate(w http.ResponseWriter, r *http.Request, serial string) {
-	a.ok(w, r)(a.Inventory.Certificate(r.Context(), callerOf(w), serial))
+	reply(a, w, r, toCertificateWithPEM)(a.Inventory.Certificate(r.Context(), callerOf(r), serial))
 }
 
 func (a *API) ListExpiry(w http.ResponseWriter, r *http.Request, params openapi.ListExpiryParams) {
-	a.ok(w, r)(a.Inventory.Expiry(r.Context(), callerOf(w), params))
+	reply(a, w, r, toExpiryList)(a.Inventory.Expiry(r.Context(), callerOf(r), params.Cluster, params.Within, page(params.Limit, params.Cursor)))
 }
 
 func (a *API) ListAudit(w http.ResponseWriter, r *http.Request, params openapi.ListAuditParams) {
-	a.ok(w, r)(a.Inventory.Audit(r.Context(), callerOf(w), params))
+	reply(a, w, r, toAuditList)(a.Inventory.Audit(r.Context(), callerOf(r), fromAuditSearch(params), page(params.Limit, params.Cursor)))
 }
 
 func (a *API) RevokeCertificate(w http.ResponseWriter, r *http.Request, serial string) {
 	if request, ok := decode[openapi.RevokeRequest](a, w, r); ok {
-		a.ok(w, r)(a.Revocation.Certificate(r.Context(), callerOf(w), serial, request))
+		reply(a, w, r, toRevocation)(a.Revocation.Certificate(r.Context(), callerOf(r), serial, request.Reason))
 	}
 }
 
 func (a *API) Revoke(w http.ResponseWriter, r *http.Request) {
 	if selection, ok := decode[openapi.RevokeSelection](a, w, r); ok {
-		a.ok(w, r)(a.Revocation.Selection(r.Context(), callerOf(w), selection))
+		reply(a, w, r, toRevocation)(a.Revocation.Selection(r.Context(), callerOf(r), revocation.Selection(selection)))
 	}
 }
 
 func (a *API) RevokeNode(w http.ResponseWriter, r *http.Request, cluster, node string) {
 	if request, ok := decode[openapi.RevokeRequest](a, w, r); ok {
-		a.ok(w, r)(a.Revocation.Node(r.Context(), callerOf(w).Actor, cluster, node, request))
+		reply(a, w, r, toRevocation)(a.Revocation.Node(r.Context(), callerOf(r).Actor, cluster, node, request.Reason))
 	}
 }
 
 func (a *API) DeleteNode(w http.ResponseWriter, r *http.Request, cluster, node string) {
-	a.noContent(w, r, a.Revocation.DeleteNode(r.Context(), callerOf(w).Actor, cluster, node))
+	a.noContent(w, r, a.Revocation.DeleteNode(r.Context(), callerOf(r).Actor, cluster, node))
 }
 
 func (a *API) GetCRL(w http.ResponseWriter, r *http.Request, cluster, ca string) {
-	a.sendList(w, r, cluster, ca, revocation.Combined, false)
+	a.sendCRL(w, r, cluster, ca, revocation.Combined, false)
 }
 
 func (a *API) GetCRLPEM(w http.ResponseWriter, r *http.Request, cluster, ca string) {
-	a.sendList(w, r, cluster, ca, revocation.Combined, true)
+	a.sendCRL(w, r, cluster, ca, revocation.Combined, true)
 }
 
 func (a *API) GetGenerationCRL(w http.ResponseWriter, r *http.Request, cluster, ca string, generation int) {
-	a.sendGenerationList(w, r, cluster, ca, generation, false)
+	a.sendGenerationCRL(w, r, cluster, ca, generation, false)
 }
 
 func (a *API) GetGenerationCRLPEM(w http.ResponseWriter, r *http.Request, cluster, ca string, generation int) {
-	a.sendGenerationList(w, r, cluster, ca, generation, true)
+	a.sendGenerationCRL(w, r, cluster, ca, generation, true)
 }
 
-func (a *API) sendGenerationList(w http.ResponseWriter, r *http.Request, cluster, ca string, generation int, asPEM bool) {
+func (a *API) sendGenerationCRL(w http.ResponseWriter, r *http.Request, cluster, ca string, generation int, asPEM bool) {
 	if generation == revocation.Combined {
 		a.fail(w, r, problem.New(problem.NotFound, "there is no generation %d; they are numbered from 1", generation))
 		return
 	}
-	a.sendList(w, r, cluster, ca, generation, asPEM)
+	a.sendCRL(w, r, cluster, ca, generation, asPEM)
 }
 
-// sendList tags a list by its number, since hashing a large one would cost more than sending it.
-func (a *API) sendList(w http.ResponseWriter, r *http.Request, cluster, ca string, generation int, asPEM bool) {
-	switch list, err := a.Revocation.List(r.Context(), cluster, ca, generation); {
+// sendCRL tags a CRL by its number, since hashing a large one would cost more than sending it.
+func (a *API) sendCRL(w http.ResponseWriter, r *http.Request, cluster, ca string, generation int, asPEM bool) {
+	switch crl, err := a.Revocation.CRL(r.Context(), cluster, ca, generation); {
 	case err != nil:
 		a.fail(w, r, err)
 	case asPEM:
-		sendTagged(w, r, pemType, "pem-"+strconv.FormatInt(list.Number, 10), list.PEM())
+		sendTagged(w, r, pemType, "pem-"+strconv.FormatInt(crl.Number, 10), crl.PEM())
 	default:
-		sendTagged(w, r, "application/pkix-crl", "der-"+strconv.FormatInt(list.Number, 10), list.DER)
+		sendTagged(w, r, "application/pkix-crl", "der-"+strconv.FormatInt(crl.Number, 10), crl.DER)
 	}
 }

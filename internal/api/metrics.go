@@ -11,14 +11,13 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
-	dto "github.com/prometheus/client_model/go"
 
 	"caserver/internal/problem"
 )
 
 const (
-	// mostSeries caps the certificates that get series of their own.
-	mostSeries = 5000
+	// maxSeries caps the certificates that get series of their own.
+	maxSeries = 5000
 	// scrapeTimeout is below Prometheus's default, so that a slow database is reported as such.
 	scrapeTimeout = 8 * time.Second
 )
@@ -71,15 +70,17 @@ func (m *Metrics) observe(route, method string, status int, code problem.Code, t
 func (a *API) GetMetrics(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithTimeout(r.Context(), scrapeTimeout)
 	defer cancel()
-	caller := callerOf(w)
-	overview, err := a.Inventory.Overview(ctx, caller, mostSeries)
-	if problem.CodeOf(err) == problem.Internal {
-		a.Log.Error("a scrape could not read the inventory", "error", err)
-	}
-	promhttp.HandlerFor(prometheus.GathererFunc(func() (families []*dto.MetricFamily, err error) {
-		if caller.Cluster == "" {
-			families, err = a.Metrics.registry.Gather()
+	var collector inventoryCollector
+	if caller := callerOf(r); caller != nil {
+		var err error
+		if collector.overview, err = a.Inventory.Overview(ctx, caller, maxSeries); problem.CodeOf(err) == problem.Internal {
+			a.Log.Error("a scrape could not read the inventory", "error", err)
 		}
-		return append(families, inventorySeries(overview)...), err
-	}), promhttp.HandlerOpts{}).ServeHTTP(w, r)
+	}
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collector)
+	if callOf(r).presenter().Cluster == "" {
+		registry.MustRegister(a.Metrics.registry)
+	}
+	promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(w, r)
 }

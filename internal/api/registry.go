@@ -3,105 +3,105 @@ package api
 import (
 	"net/http"
 
-	"caserver/internal/store"
+	"caserver/internal/registry"
 	"caserver/openapi"
 )
 
 func (a *API) ListClusters(w http.ResponseWriter, r *http.Request, params openapi.ListClustersParams) {
-	a.ok(w, r)(a.Registry.Clusters(r.Context(), callerOf(w), params))
+	reply(a, w, r, toClusterList)(a.Registry.Clusters(r.Context(), callerOf(r), page(params.Limit, params.Cursor)))
 }
 
 func (a *API) GetCluster(w http.ResponseWriter, r *http.Request, cluster string) {
-	a.ok(w, r)(a.Registry.Cluster(r.Context(), cluster))
+	reply(a, w, r, toCluster)(a.Registry.Cluster(r.Context(), cluster))
 }
 
 func (a *API) PutCluster(w http.ResponseWriter, r *http.Request, cluster string) {
 	if spec, ok := decode[openapi.ClusterSpec](a, w, r); ok {
-		a.put(w, r)(a.Registry.PutCluster(r.Context(), callerOf(w).Actor, cluster, spec))
+		replyToPut(a, w, r, toCluster)(a.Registry.PutCluster(r.Context(), callerOf(r).Actor, cluster, FromClusterSpec(spec)))
 	}
 }
 
 func (a *API) DeleteCluster(w http.ResponseWriter, r *http.Request, cluster string, params openapi.DeleteClusterParams) {
-	a.noContent(w, r, a.Registry.DeleteCluster(r.Context(), callerOf(w).Actor, cluster, params.Confirm))
+	a.noContent(w, r, a.Registry.DeleteCluster(r.Context(), callerOf(r).Actor, cluster, params.Confirm))
 }
 
 func (a *API) ImportCluster(w http.ResponseWriter, r *http.Request, cluster string) {
 	if in, ok := decode[openapi.ClusterImport](a, w, r); ok {
-		a.answer(w, r, http.StatusCreated)(a.Registry.ImportCluster(r.Context(), callerOf(w).Actor, cluster, in))
+		replyWith(a, w, r, http.StatusCreated, toImportResult)(a.Registry.ImportCluster(r.Context(), callerOf(r).Actor, cluster, fromClusterImport(in)))
 	}
 }
 
 func (a *API) ImportNodes(w http.ResponseWriter, r *http.Request, cluster string) {
 	if in, ok := decode[openapi.NodeImport](a, w, r); ok {
-		a.ok(w, r)(a.Registry.ImportNodes(r.Context(), callerOf(w).Actor, cluster, in))
+		reply(a, w, r, toImportResult)(a.Registry.ImportNodes(r.Context(), callerOf(r).Actor, cluster, each(in.Nodes, fromImportedNode)))
 	}
 }
 
 func (a *API) PutAdmission(w http.ResponseWriter, r *http.Request, cluster string) {
 	if change, ok := decode[openapi.AdmissionChange](a, w, r); ok {
-		a.ok(w, r)(a.Registry.PutAdmission(r.Context(), callerOf(w).Actor, cluster, change))
+		reply(a, w, r, toCluster)(a.Registry.PutAdmission(r.Context(), callerOf(r).Actor, cluster, fromAdmissionChange(change)))
 	}
 }
 
 func (a *API) ListNodes(w http.ResponseWriter, r *http.Request, cluster string, params openapi.ListNodesParams) {
-	a.ok(w, r)(a.Registry.Nodes(r.Context(), cluster, params))
+	reply(a, w, r, toNodeList)(a.Registry.Nodes(r.Context(), cluster, registry.NodeFilter{}, page(params.Limit, params.Cursor)))
 }
 
 func (a *API) GetNode(w http.ResponseWriter, r *http.Request, cluster, node string) {
-	a.ok(w, r)(a.Registry.Node(r.Context(), cluster, node))
+	reply(a, w, r, toReportedNode)(a.Registry.Node(r.Context(), cluster, node))
 }
 
 func (a *API) PutNode(w http.ResponseWriter, r *http.Request, cluster, node string) {
 	if spec, ok := decode[openapi.NodeSpec](a, w, r); ok {
-		a.put(w, r)(a.Registry.PutNode(r.Context(), callerOf(w).Actor, cluster, node, spec))
+		replyToPut(a, w, r, toNode)(a.Registry.PutNode(r.Context(), callerOf(r).Actor, cluster, node, FromNodeSpec(spec)))
 	}
 }
 
 func (a *API) ReadmitNode(w http.ResponseWriter, r *http.Request, cluster, node string) {
-	a.ok(w, r)(a.Registry.ReadmitNode(r.Context(), callerOf(w).Actor, cluster, node))
+	reply(a, w, r, toNode)(a.Registry.ReadmitNode(r.Context(), callerOf(r).Actor, cluster, node))
 }
 
 func (a *API) PutNodeAdmission(w http.ResponseWriter, r *http.Request, cluster, node string) {
 	if admission, ok := decode[openapi.NodeAdmission](a, w, r); ok {
-		a.ok(w, r)(a.Registry.PutNodeAdmission(r.Context(), callerOf(w).Actor, cluster, node, admission))
+		reply(a, w, r, toNode)(a.Registry.PutNodeAdmission(r.Context(), callerOf(r).Actor, cluster, node, fromNodeAdmission(admission)))
 	}
 }
 
 func (a *API) GetAssignment(w http.ResponseWriter, r *http.Request, cluster, node string) {
-	var assignment *openapi.Assignment
-	err := a.confirming(w, r, func(by store.Remembered) (err error) {
-		assignment, err = a.Registry.Assignment(r.Context(), by, cluster, node)
-		return err
-	})
-	a.publish(w, r, jsonType)(marshal(assignment), err)
+	assignment, err := a.Registry.Assignment(r.Context(), cluster, node)
+	if err != nil {
+		a.fail(w, r, err)
+		return
+	}
+	a.publish(w, r, jsonType)(marshal(toAssignment(assignment)), nil)
 }
 
 func (a *API) PostReport(w http.ResponseWriter, r *http.Request, cluster, node string) {
 	if report, ok := decode[openapi.Report](a, w, r); ok {
-		a.noContent(w, r, a.confirming(w, r, func(by store.Remembered) error { return a.Registry.Report(r.Context(), by, cluster, node, report) }))
+		a.noContent(w, r, a.Registry.Report(r.Context(), cluster, node, fromReport(report), report.Certificates))
 	}
 }
 
 func (a *API) PostLease(w http.ResponseWriter, r *http.Request, cluster, node string) {
 	if request, ok := decode[openapi.LeaseRequest](a, w, r); ok {
-		a.ok(w, r)(a.Registry.Lease(r.Context(), callerOf(w).Actor, cluster, node, request))
+		reply(a, w, r, toLease)(a.Registry.Lease(r.Context(), callerOf(r).Actor, cluster, node, registry.LeaseRequest(request)))
 	}
 }
 
 func (a *API) ListProfiles(w http.ResponseWriter, r *http.Request, cluster string) {
-	a.ok(w, r)(a.Registry.Profiles(r.Context(), cluster))
+	reply(a, w, r, toProfileList)(a.Registry.Profiles(r.Context(), cluster))
 }
 
 func (a *API) GetProfile(w http.ResponseWriter, r *http.Request, cluster, profile string) {
-	a.ok(w, r)(a.Registry.Profile(r.Context(), cluster, profile))
+	reply(a, w, r, toProfile)(a.Registry.Profile(r.Context(), cluster, profile))
 }
 
 func (a *API) PutProfile(w http.ResponseWriter, r *http.Request, cluster, profile string) {
 	if spec, ok := decode[openapi.ProfileSpec](a, w, r); ok {
-		a.put(w, r)(a.Registry.PutProfile(r.Context(), callerOf(w).Actor, cluster, profile, spec))
+		replyToPut(a, w, r, toProfile)(a.Registry.PutProfile(r.Context(), callerOf(r).Actor, cluster, profile, FromProfileSpec(spec)))
 	}
 }
 
 func (a *API) DeleteProfile(w http.ResponseWriter, r *http.Request, cluster, profile string) {
-	a.noContent(w, r, a.Registry.DeleteProfile(r.Context(), callerOf(w).Actor, cluster, profile))
+	a.noContent(w, r, a.Registry.DeleteProfile(r.Context(), callerOf(r).Actor, cluster, profile))
 }

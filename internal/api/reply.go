@@ -1,11 +1,13 @@
 package api
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/base64"
 	"encoding/json"
 	"log/slog"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -22,39 +24,45 @@ const (
 
 // fail answers with a problem document, once a refusal of a known caller is in the audit trail.
 func (a *API) fail(w http.ResponseWriter, r *http.Request, err error) {
-	e := w.(*exchange)
-	e.code = problem.CodeOf(err)
-	status, detail := a.Failures.Explain(r, e.caller, e.cluster, err)
+	c := callOf(r)
+	// A cached credential may have ended, and its holder must then learn only that.
+	if c.credential != nil && problem.IsRefusal(err) {
+		caller, ended := a.Authenticator.Authenticate(r.Context(), Presented(r))
+		c.caller, c.credential, err = caller, nil, cmp.Or(ended, err)
+	}
+	c.code = problem.CodeOf(err)
+	status, detail := a.Failures.Explain(r, c.caller, c.cluster, err)
 	switch status {
 	case http.StatusUnauthorized:
 		w.Header().Set("WWW-Authenticate", "Bearer")
 	case http.StatusTooManyRequests, http.StatusServiceUnavailable:
 		w.Header().Set("Retry-After", "1")
 	}
-	send(w, status, "application/problem+json", marshal(openapi.Problem{Title: http.StatusText(status), Status: status, Code: string(e.code), Detail: detail}))
+	send(w, status, "application/problem+json", marshal(openapi.Problem{Title: http.StatusText(status), Status: status, Code: string(c.code), Detail: detail}))
 }
 
-// account counts a finished request, and logs it. Reads, certificates and reports come in floods and leave
+// record counts a finished request, and logs it. Reads, certificates and reports come in floods and leave
 // their own records, so they are logged only for debugging.
-func (a *API) account(e *exchange, r *http.Request, pattern string, took time.Duration) {
-	method := r.Method
-	if pattern == "" || e.status == http.StatusMethodNotAllowed {
+func (a *API) record(r *http.Request, pattern string, status int, took time.Duration) {
+	c, method := callOf(r), r.Method
+	if pattern == "" || status == http.StatusMethodNotAllowed {
 		pattern, method = "unknown", "other"
 	}
-	a.Metrics.observe(pattern, method, e.status, e.code, took)
+	a.Metrics.observe(pattern, method, status, c.code, took)
+	frequent := method == http.MethodGet || slices.ContainsFunc([]string{"/sign/{profile}", "/report", "/lease"}, func(end string) bool { return strings.HasSuffix(pattern, end) })
+	repeated := c.code == problem.RateLimited || c.code == problem.ApprovalPending || status == http.StatusServiceUnavailable
 	level := slog.LevelInfo
-	routine := method == http.MethodGet || strings.HasSuffix(pattern, "/sign/{profile}") || strings.HasSuffix(pattern, "/report") || strings.HasSuffix(pattern, "/lease")
-	if routine && e.code == "" || e.code == problem.RateLimited || e.code == problem.ApprovalPending || e.status == http.StatusServiceUnavailable {
+	if frequent && c.code == "" || repeated {
 		level = slog.LevelDebug
 	}
 	if !a.Log.Enabled(r.Context(), level) {
 		return
 	}
 	var actor string
-	if e.caller != nil {
-		actor = e.caller.Name
+	if presenter := c.presenter(); presenter != nil {
+		actor = presenter.Name
 	}
-	a.Log.Log(r.Context(), level, "request", "method", method, "route", pattern, "cluster", edge.Redact(e.cluster), "status", e.status, "code", e.code,
+	a.Log.Log(r.Context(), level, "request", "method", method, "route", pattern, "cluster", edge.Redact(c.cluster), "status", status, "code", c.code,
 		"actor", actor, "source", edge.Source(r), "ms", float64(took.Microseconds())/1000)
 }
 
@@ -76,29 +84,29 @@ func send(w http.ResponseWriter, status int, contentType string, body []byte) {
 	w.Write(body)
 }
 
-// answer returns what takes a use case's results and replies with them as JSON.
-func (a *API) answer(w http.ResponseWriter, r *http.Request, status int) func(any, error) {
-	return func(value any, err error) {
+// replyWith returns what takes a use case's results, and answers with them as JSON in the API's form.
+func replyWith[T, Out any](a *API, w http.ResponseWriter, r *http.Request, status int, convert func(T) Out) func(T, error) {
+	return func(value T, err error) {
 		if err != nil {
 			a.fail(w, r, err)
 			return
 		}
-		send(w, status, jsonType, marshal(value))
+		send(w, status, jsonType, marshal(convert(value)))
 	}
 }
 
-func (a *API) ok(w http.ResponseWriter, r *http.Request) func(any, error) {
-	return a.answer(w, r, http.StatusOK)
+func reply[T, Out any](a *API, w http.ResponseWriter, r *http.Request, convert func(T) Out) func(T, error) {
+	return replyWith(a, w, r, http.StatusOK, convert)
 }
 
-// put is answer for a use case that also says whether it created the thing.
-func (a *API) put(w http.ResponseWriter, r *http.Request) func(any, bool, error) {
-	return func(value any, created bool, err error) {
+// replyToPut is reply for a use case that also says whether it created the thing.
+func replyToPut[T, Out any](a *API, w http.ResponseWriter, r *http.Request, convert func(T) Out) func(T, bool, error) {
+	return func(value T, created bool, err error) {
+		status := http.StatusOK
 		if created {
-			a.answer(w, r, http.StatusCreated)(value, err)
-		} else {
-			a.ok(w, r)(value, err)
+			status = http.StatusCreated
 		}
+		replyWith(a, w, r, status, convert)(value, err)
 	}
 }
 
@@ -110,7 +118,7 @@ func (a *API) noContent(w http.ResponseWriter, r *http.Request, err error) {
 	w.WriteHeader(http.StatusNoContent)
 }
 
-// publish is answer for bytes that a client may already have.
+// publish is reply for bytes that a client may already have.
 func (a *API) publish(w http.ResponseWriter, r *http.Request, contentType string) func([]byte, error) {
 	return func(body []byte, err error) {
 		if err != nil {

@@ -1,24 +1,16 @@
 package api
 
 import (
-	"slices"
 	"strconv"
-	"strings"
 	"time"
 
-	dto "github.com/prometheus/client_model/go"
+	"github.com/prometheus/client_golang/prometheus"
 
 	"caserver/internal/inventory"
-	"caserver/internal/policy"
 )
 
-type definition struct {
-	name, help string
-	labels     []string
-}
-
-func gauge(name, help string, labels ...string) *definition {
-	return &definition{"caserver_" + name, help, labels}
+func gauge(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc("caserver_"+name, help, labels, nil)
 }
 
 var (
@@ -29,44 +21,38 @@ var (
 	certificates      = gauge("certificates", "Certificates in use. One is due in the last quarter of its life, a kubelet's in the last tenth.", "cluster", "status")
 	caExpiry          = gauge("ca_expiry_timestamp_seconds", "When a trusted generation of a CA, or a CA above it, expires.", "cluster", "ca", "generation")
 	caStart           = gauge("ca_start_timestamp_seconds", "When a trusted generation of a CA became valid.", "cluster", "ca", "generation")
-	listUpdate        = gauge("crl_update_timestamp_seconds", "When a CA's revocation list was last built.", "cluster", "ca")
+	crlUpdate         = gauge("crl_update_timestamp_seconds", "When a CA's revocation list was last built.", "cluster", "ca")
 	requestsPending   = gauge("requests_pending", "Requests that wait for approval.", "cluster")
 	requestsOldest    = gauge("requests_oldest_timestamp_seconds", "When the oldest waiting request was made.", "cluster")
 	agents            = gauge("agents", "Agents that stay running, by what their last report says.", "cluster", "status")
 	rotationPhase     = gauge("rotation_phase_timestamp_seconds", "When a running rotation entered its phase.", "cluster", "ca", "phase")
 )
 
-// inventorySeries turns one scrape's view of the database, which is nil if it could not be read, into gauges.
-// A registry would spend most of a large scrape proving them unique, which the database's keys already do.
-func inventorySeries(s *inventory.Overview) (families []*dto.MetricFamily) {
-	byGauge := map[*definition]*dto.MetricFamily{}
-	count := func(g *definition, value int, labels ...string) {
-		family := byGauge[g]
-		if family == nil {
-			family = &dto.MetricFamily{Name: &g.name, Help: &g.help, Type: dto.MetricType_GAUGE.Enum()}
-			byGauge[g], families = family, append(families, family)
-		}
-		metric := &dto.Metric{Gauge: &dto.Gauge{Value: new(float64(value))}, Label: make([]*dto.LabelPair, len(labels))}
-		for i := range labels {
-			metric.Label[i] = &dto.LabelPair{Name: &g.labels[i], Value: &labels[i]}
-		}
-		slices.SortFunc(metric.Label, func(a, b *dto.LabelPair) int { return strings.Compare(*a.Name, *b.Name) })
-		family.Metric = append(family.Metric, metric)
+// inventoryCollector turns one scrape's view of the database, which is nil if it could not be read, into gauges.
+type inventoryCollector struct{ overview *inventory.Overview }
+
+// Describe sends nothing, since the series differ from scrape to scrape.
+func (inventoryCollector) Describe(chan<- *prometheus.Desc) {}
+
+func (collector inventoryCollector) Collect(metrics chan<- prometheus.Metric) {
+	s := collector.overview
+	count := func(g *prometheus.Desc, value int, labels ...string) {
+		metrics <- prometheus.MustNewConstMetric(g, prometheus.GaugeValue, float64(value), labels...)
 	}
-	moment := func(g *definition, t time.Time, labels ...string) {
+	timestamp := func(g *prometheus.Desc, t time.Time, labels ...string) {
 		if !t.IsZero() {
 			count(g, int(t.Unix()), labels...)
 		}
 	}
 	if s == nil {
 		count(databaseUp, 0)
-		return families
+		return
 	}
 	count(databaseUp, 1)
 	omitted := -len(s.Urgent)
 	for _, e := range s.Urgent {
-		moment(certificateExpiry, e.NotAfter, e.Cluster, e.Profile, e.Holder)
-		moment(certificateStart, e.NotBefore, e.Cluster, e.Profile, e.Holder)
+		timestamp(certificateExpiry, e.NotAfter, e.Cluster, e.Profile, e.Holder)
+		timestamp(certificateStart, e.NotBefore, e.Cluster, e.Profile, e.Holder)
 	}
 	for _, c := range s.Clusters {
 		omitted += c.InUse
@@ -77,20 +63,19 @@ func inventorySeries(s *inventory.Overview) (families []*dto.MetricFamily) {
 		count(agents, c.Silent, c.Name, "silent")
 		count(agents, c.Failing, c.Name, "failing")
 		count(requestsPending, c.Pending, c.Name)
-		moment(requestsOldest, c.OldestPending, c.Name)
-		for _, ca := range c.CAs {
-			moment(listUpdate, c.ListBuiltAt[ca.Name], c.Name, ca.Name)
-			if ca.Rotation.Running() {
-				moment(rotationPhase, ca.Rotation.PhaseSince, c.Name, ca.Name, string(ca.Rotation.Phase))
+		timestamp(requestsOldest, c.OldestPending, c.Name)
+		for _, authority := range c.CAs {
+			timestamp(crlUpdate, c.CRLBuiltAt[authority.Name], c.Name, authority.Name)
+			if authority.Rotation.Running() {
+				timestamp(rotationPhase, authority.Rotation.PhaseSince, c.Name, authority.Name, string(authority.Rotation.Phase))
 			}
-			for _, g := range ca.Trusted() {
+			for _, g := range authority.Trusted() {
 				if len(g.Chain) > 0 {
-					moment(caExpiry, policy.ChainEnd(g.Chain), c.Name, ca.Name, strconv.Itoa(g.Number))
-					moment(caStart, g.Chain[0].NotBefore, c.Name, ca.Name, strconv.Itoa(g.Number))
+					timestamp(caExpiry, g.NotAfter(), c.Name, authority.Name, strconv.Itoa(g.Number))
+					timestamp(caStart, g.Chain[0].NotBefore, c.Name, authority.Name, strconv.Itoa(g.Number))
 				}
 			}
 		}
 	}
 	count(seriesOmitted, max(0, omitted))
-	return families
 }

@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"strings"
 
+	"caserver/internal/ca"
 	"caserver/internal/issuance"
 	"caserver/internal/pki"
 	"caserver/internal/problem"
@@ -16,36 +17,39 @@ func mentionsJSON(header string) bool { return strings.Contains(strings.ToLower(
 // Sign never gives a PEM caller a 2xx that is not a certificate, since curl would save it as one.
 func (a *API) Sign(w http.ResponseWriter, r *http.Request, cluster, profile string, params openapi.SignParams) {
 	asJSON := mentionsJSON(r.Header.Get("Accept"))
-	request, err := readSignRequest(w, r, params)
-	if err == nil && request.DryRun && !asJSON {
+	body, err := readSignRequest(w, r, params)
+	if err == nil && body.DryRun && !asJSON {
 		err = problem.New(problem.BadRequest, "a dry run has no certificate to send as PEM. Add the header Accept: application/json")
 	}
-	var result *openapi.SignResult
-	if err == nil {
-		result, err = a.Issuance.Sign(r.Context(), callerOf(w), issuance.Request{Cluster: cluster, Profile: profile, SignRequest: request})
-	} else {
-		err = cmp.Or(a.confirm(w.(*exchange), r), err)
+	if err != nil {
+		a.fail(w, r, err)
+		return
 	}
-	switch {
+	credential, request := *callOf(r).credential, issuance.Request{Cluster: cluster, Profile: profile, SignRequest: fromSignRequest(body)}
+	if body.DryRun {
+		reply(a, w, r, toDryRun)(a.Issuance.Preview(r.Context(), credential, request))
+		return
+	}
+	switch result, err := a.Issuance.Sign(r.Context(), credential, request); {
 	case err != nil:
 		a.fail(w, r, err)
-	case result.Status == openapi.SignStatusPending && asJSON:
-		send(w, http.StatusAccepted, jsonType, marshal(result))
-	case result.Status == openapi.SignStatusPending:
+	case result.Pending != nil && asJSON:
+		send(w, http.StatusAccepted, jsonType, marshal(openapi.SignResult{Status: openapi.SignStatusPending, Request: new(toRequest(result.Pending))}))
+	case result.Pending != nil:
 		a.fail(w, r, problem.New(problem.ApprovalPending, "request %[1]s waits for approval: %[2]s. Send the same CSR again once an operator has run: caserver request approve %[1]s --cluster %[3]s",
-			result.Request.ID, result.Request.Reason, cluster))
+			result.Pending.ID, result.Pending.Requested.Reason, cluster))
 	case asJSON:
-		send(w, http.StatusOK, jsonType, marshal(result))
+		send(w, http.StatusOK, jsonType, marshal(toIssued(result)))
 	default:
 		for _, warning := range result.Warnings {
 			w.Header().Add("Caserver-Warning", warning)
 		}
-		send(w, http.StatusOK, pemType, []byte(result.Certificate+result.Chain))
+		send(w, http.StatusOK, pemType, append(pki.EncodeCertificates(result.Certificate.DER), pki.EncodeChain(result.Intermediates)...))
 	}
 }
 
 func readSignRequest(w http.ResponseWriter, r *http.Request, params openapi.SignParams) (request openapi.SignRequest, err error) {
-	body, err := readBody(w, r, largestBody)
+	body, err := readBody(w, r, maxBodyBytes)
 	switch {
 	case err != nil:
 		return request, err
@@ -73,19 +77,19 @@ func readSignRequest(w http.ResponseWriter, r *http.Request, params openapi.Sign
 }
 
 func (a *API) ListRequests(w http.ResponseWriter, r *http.Request, cluster string, params openapi.ListRequestsParams) {
-	a.ok(w, r)(a.Issuance.Requests(r.Context(), cluster, params))
+	reply(a, w, r, toRequestList)(a.Issuance.Requests(r.Context(), cluster, ca.RequestState(params.State), page(params.Limit, params.Cursor)))
 }
 
 func (a *API) GetRequest(w http.ResponseWriter, r *http.Request, cluster, id string) {
-	a.ok(w, r)(a.Issuance.Request(r.Context(), cluster, id))
+	reply(a, w, r, toReview)(a.Issuance.Review(r.Context(), cluster, id))
 }
 
 func (a *API) ApproveRequest(w http.ResponseWriter, r *http.Request, cluster, id string) {
-	a.ok(w, r)(a.Issuance.Approve(r.Context(), callerOf(w), cluster, id))
+	reply(a, w, r, toRequest)(a.Issuance.Approve(r.Context(), callerOf(r), cluster, id))
 }
 
 func (a *API) DenyRequest(w http.ResponseWriter, r *http.Request, cluster, id string) {
 	if denial, ok := decode[openapi.Denial](a, w, r); ok {
-		a.ok(w, r)(a.Issuance.Deny(r.Context(), callerOf(w), cluster, id, denial))
+		reply(a, w, r, toRequest)(a.Issuance.Deny(r.Context(), callerOf(r), cluster, id, denial.Reason))
 	}
 }

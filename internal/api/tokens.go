@@ -8,11 +8,11 @@ import (
 )
 
 func (a *API) GetIdentity(w http.ResponseWriter, r *http.Request) {
-	a.ok(w, r)(callerOf(w).Describe(), nil)
+	reply(a, w, r, toIdentity)(callerOf(r), nil)
 }
 
 func (a *API) ListTokens(w http.ResponseWriter, r *http.Request, params openapi.ListTokensParams) {
-	a.ok(w, r)(a.Access.Tokens(r.Context(), callerOf(w), params))
+	reply(a, w, r, toTokenList)(a.Tokens.List(r.Context(), callerOf(r), params.Cluster, page(params.Limit, params.Cursor)))
 }
 
 func (a *API) CreateToken(w http.ResponseWriter, r *http.Request) {
@@ -29,13 +29,13 @@ func (a *API) CreateToken(w http.ResponseWriter, r *http.Request) {
 	if len(roots) > 0 {
 		site.Root = roots[0]
 	}
-	a.answer(w, r, http.StatusCreated)(a.Access.CreateToken(r.Context(), callerOf(w), spec, site))
+	replyWith(a, w, r, http.StatusCreated, toNewToken)(a.Tokens.Create(r.Context(), callerOf(r), fromTokenSpec(spec), site))
 }
 
 func (a *API) DeleteToken(w http.ResponseWriter, r *http.Request, id string) {
-	a.noContent(w, r, a.Access.DeleteToken(r.Context(), callerOf(w), id))
+	a.noContent(w, r, a.Tokens.Revoke(r.Context(), callerOf(r), id))
 }
 
 func (a *API) RenewToken(w http.ResponseWriter, r *http.Request) {
-	a.ok(w, r)(a.Access.RenewToken(r.Context(), callerOf(w)))
+	reply(a, w, r, toToken)(a.Tokens.Renew(r.Context(), callerOf(r)))
 }

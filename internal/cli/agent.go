@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"caserver/internal/agent"
+	"caserver/internal/duration"
 	"caserver/internal/pki"
 	"caserver/openapi"
 )
@@ -99,7 +100,7 @@ func (c *agentInstallCmd) Run(ctx context.Context, a *app) error {
 }
 
 func (c *agentFlags) open(a *app, kubeSigner bool) (*agent.Agent, time.Duration, error) {
-	timeout, err := openapi.ParseDuration(c.Timeout)
+	timeout, err := duration.Parse(c.Timeout)
 	if err != nil {
 		return nil, 0, fmt.Errorf("--timeout: %w", err)
 	}

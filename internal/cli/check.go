@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"caserver/internal/duration"
 	"caserver/internal/kubeadm"
-	"caserver/openapi"
 )
 
 type checkCmd struct {
@@ -45,7 +45,7 @@ func (c *checkCmd) Run(a *app) error {
 	options := kubeadm.CheckOptions{Now: time.Now(), Names: c.Name}
 	trees, err := readTrees(c.Dirs)
 	if err == nil && c.Within != "" {
-		options.Within, err = openapi.ParseDuration(c.Within)
+		options.Within, err = duration.Parse(c.Within)
 	}
 	if err != nil {
 		return exitError{exitUnknown, err}

@@ -8,6 +8,7 @@ import (
 	"reflect"
 
 	"caserver/client"
+	rest "caserver/internal/api"
 	"caserver/internal/policy"
 	"caserver/openapi"
 )
@@ -92,8 +93,8 @@ func (c *clusterCreateCmd) Run(ctx context.Context, a *app, api *client.Client) 
 	} else if err != nil {
 		return err
 	}
-	wanted, _ := policy.NewCluster(c.Name, spec)
-	if has, _ := policy.NewCluster(c.Name, clusterSpec(existing)); !reflect.DeepEqual(wanted, has) {
+	wanted, _ := policy.NewCluster(c.Name, rest.FromClusterSpec(spec))
+	if has, _ := policy.NewCluster(c.Name, rest.FromClusterSpec(clusterSpec(existing))); !reflect.DeepEqual(wanted, has) {
 		return errExists("cluster", c.Name)
 	}
 	return show(a, describeCluster)(existing, nil)

@@ -14,7 +14,6 @@ import (
 
 	"caserver/internal/kubeadm"
 	"caserver/internal/pki"
-	"caserver/openapi"
 )
 
 // The commands of this file stand in for kubeadm and openssl, which test/e2e/check runs for real.
@@ -31,7 +30,7 @@ func get[T any](ts *testscript.TestScript, path string, parse func([]byte) (T, e
 }
 
 func putKey(ts *testscript.TestScript, path string) crypto.Signer {
-	key := must(pki.GenerateKey(openapi.KeyTypeP256))
+	key := must(pki.GenerateKey(pki.KeyTypeP256))
 	put(ts, path, must(pki.EncodePrivateKey(key)))
 	return key
 }

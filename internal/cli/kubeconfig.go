@@ -12,9 +12,9 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"caserver/client"
+	"caserver/internal/ca"
 	"caserver/internal/kubeadm"
 	"caserver/internal/pki"
-	"caserver/internal/policy"
 	"caserver/internal/problem"
 	"caserver/openapi"
 )
@@ -97,7 +97,7 @@ func (c *kubeconfigCmd) server(ctx context.Context, api *client.Client) (string,
 
 // issue fills in a new key and its certificate. It always waits for approval, since the key would not outlive the command.
 func (c *kubeconfigCmd) issue(ctx context.Context, a *app, api *client.Client, config *kubeadm.Kubeconfig) (*openapi.SignResult, error) {
-	key, err := pki.GenerateKey(openapi.KeyTypeP256)
+	key, err := pki.GenerateKey(pki.KeyTypeP256)
 	if err != nil {
 		return nil, err
 	}
@@ -105,9 +105,9 @@ func (c *kubeconfigCmd) issue(ctx context.Context, a *app, api *client.Client, c
 	if err != nil {
 		return nil, err
 	}
-	result, err := signingFlags{c.inCluster, c.TTL, true}.sign(ctx, a, api, policy.UserProfile, openapi.SignRequest{CSR: string(csr)})
-	if client.Code(err) == string(problem.SubjectNotAllowed) && strings.Contains(err.Error(), "allow.organizations") {
-		return nil, fmt.Errorf("%w An admin does that with: caserver profile update user -c %s --allow-org GROUP", err, config.Cluster)
+	result, err := signingFlags{c.inCluster, c.TTL, true}.sign(ctx, a, api, ca.UserProfile, openapi.SignRequest{CSR: string(csr)})
+	if client.Code(err) == string(problem.SubjectNotAllowed) && len(c.Group) > 0 {
+		return nil, fmt.Errorf("%w An admin allows a group with: caserver profile update user -c %s --allow-org GROUP", err, config.Cluster)
 	} else if err != nil {
 		return nil, err
 	}

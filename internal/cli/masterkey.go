@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 
+	"caserver/internal/duration"
 	"caserver/internal/server"
-	"caserver/openapi"
 )
 
 type masterKeyCmd struct {
@@ -50,7 +50,7 @@ func (c *masterKeyRotateCmd) Run(ctx context.Context, a *app) error {
 	if err != nil {
 		return err
 	}
-	patience, err := openapi.ParseDuration(c.Wait)
+	patience, err := duration.Parse(c.Wait)
 	if err != nil {
 		return fmt.Errorf("--wait: %w", err)
 	}

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"caserver/client"
+	rest "caserver/internal/api"
 	"caserver/internal/policy"
 	"caserver/openapi"
 )
@@ -137,8 +138,8 @@ func (c *nodeCreateCmd) Run(ctx context.Context, a *app, api *client.Client) err
 	} else if err != nil {
 		return err
 	}
-	wanted, _ := policy.NewNode(c.Name, spec)
-	if has, _ := policy.NewNode(c.Name, nodeSpec(existing)); !reflect.DeepEqual(wanted, has) {
+	wanted, _ := policy.NewNode(c.Name, rest.FromNodeSpec(spec))
+	if has, _ := policy.NewNode(c.Name, rest.FromNodeSpec(nodeSpec(existing))); !reflect.DeepEqual(wanted, has) {
 		return errExists("node", c.Name)
 	}
 	return show(a, describeNode)(existing, nil)

@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/term"
 
+	"caserver/internal/duration"
 	"caserver/openapi"
 )
 
@@ -107,7 +108,7 @@ func relative(t time.Time) string {
 			unit = larger
 		}
 	}
-	text := openapi.FormatDuration(max(span.Round(unit), time.Second))
+	text := duration.Format(max(span.Round(unit), time.Second))
 	if t.Before(time.Now()) {
 		return text + " ago"
 	}

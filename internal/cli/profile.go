@@ -6,6 +6,8 @@ import (
 	"reflect"
 
 	"caserver/client"
+	rest "caserver/internal/api"
+	"caserver/internal/ca"
 	"caserver/internal/policy"
 	"caserver/openapi"
 )
@@ -99,8 +101,15 @@ func (c *profileCreateCmd) Run(ctx context.Context, a *app, api *client.Client) 
 	} else if err != nil {
 		return err
 	}
-	wanted, _ := policy.NewProfile(&policy.Cluster{}, c.Name, spec)
-	if has, _ := policy.NewProfile(&policy.Cluster{}, c.Name, profileSpec(existing)); existing.BuiltIn || !reflect.DeepEqual(wanted, has) {
+	resolve := func(spec openapi.ProfileSpec) *ca.Profile {
+		var cluster ca.Cluster
+		settings, err := policy.NewProfile(&cluster, c.Name, rest.FromProfileSpec(spec))
+		if err != nil {
+			return nil
+		}
+		return cluster.NewProfile(c.Name, settings)
+	}
+	if wanted := resolve(spec); existing.BuiltIn || wanted == nil || !reflect.DeepEqual(wanted, resolve(profileSpec(existing))) {
 		return errExists("profile", c.Name)
 	}
 	return show(a, describeProfile)(existing, nil)

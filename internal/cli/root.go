@@ -11,7 +11,6 @@ import (
 	"os"
 	"os/signal"
 	"slices"
-	"strings"
 	"syscall"
 
 	"github.com/alecthomas/kong"
@@ -94,6 +93,12 @@ func Main() int {
 	return Run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr)
 }
 
+// namesOutputFile reports whether a command line uses -o or -out as curl and openssl do.
+func namesOutputFile(args []string) bool {
+	i := slices.IndexFunc(args, func(arg string) bool { return arg == "-o" || arg == "-out" || arg == "--output" })
+	return i >= 0 && i+1 < len(args) && args[i+1] != "json" && args[i+1] != "table"
+}
+
 // Run runs one command line and returns its exit code.
 func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	tree := &root{App: app{stdin: stdin, stdout: stdout, stderr: stderr}}
@@ -112,8 +117,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		return 0
 	}
 	if err != nil {
-		// To curl and openssl, -o and -out name a file.
-		hint := when(strings.HasPrefix(err.Error(), "--output "), "To write a file, use --out. ")
+		hint := when(namesOutputFile(args), "To write a file, use --out. ")
 		fmt.Fprintf(stderr, "caserver: %s\n%sAdd --help to see the flags and examples.\n", printable(err.Error()), hint)
 		return exitUnknown
 	}

@@ -5,7 +5,7 @@ import (
 	"errors"
 
 	"caserver/client"
-	"caserver/internal/policy"
+	"caserver/internal/ca"
 	"caserver/openapi"
 )
 
@@ -55,5 +55,5 @@ func (serviceAccountRotateCmd) Help() string {
 }
 
 func (c *serviceAccountRotateCmd) Run(ctx context.Context, a *app, api *client.Client) error {
-	return c.start(ctx, a, api, caArg{policy.ServiceAccount, c.inCluster}, openapi.RotationSpec{KeyType: c.KeyType})
+	return c.start(ctx, a, api, caArg{ca.ServiceAccount, c.inCluster}, openapi.RotationSpec{KeyType: c.KeyType})
 }

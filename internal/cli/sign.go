@@ -158,7 +158,7 @@ func (c *signCmd) request(a *app) (csr []byte, madeKey bool, err error) {
 	key, err := parseInput(a, c.Key, pki.ParsePrivateKey)
 	missing := errors.Is(err, fs.ErrNotExist)
 	if missing {
-		key, err = pki.GenerateKey(openapi.KeyTypeP256)
+		key, err = pki.GenerateKey(pki.KeyTypeP256)
 	}
 	if err != nil {
 		return nil, false, err

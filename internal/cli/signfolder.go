@@ -12,9 +12,9 @@ import (
 	"slices"
 
 	"caserver/client"
+	"caserver/internal/ca"
 	"caserver/internal/kubeadm"
 	"caserver/internal/pki"
-	"caserver/internal/policy"
 	"caserver/internal/problem"
 	"caserver/openapi"
 )
@@ -81,7 +81,7 @@ func (c *signFolderCmd) Run(ctx context.Context, a *app, api *client.Client) err
 }
 
 func (s *folderSigning) ask(ctx context.Context, r kubeadm.Request, dryRun, wait bool) (*openapi.SignResult, error) {
-	flags := signingFlags{s.inCluster, when(r.Profile != policy.SuperAdminProfile, s.TTL), wait}
+	flags := signingFlags{s.inCluster, when(r.Profile != ca.SuperAdminProfile, s.TTL), wait}
 	return flags.sign(ctx, s.app, s.api, r.Profile, openapi.SignRequest{CSR: string(pki.Encode("CERTIFICATE REQUEST", r.CSR.DER)), Node: s.Node, DryRun: dryRun})
 }
 

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
-	"caserver/internal/policy"
-	"caserver/openapi"
+	"caserver/internal/ca"
+	"caserver/internal/rotation"
 )
 
 const shownGenerations = 10
@@ -17,10 +17,10 @@ type authorityPage struct {
 	// Keys says that this is the service-account key set, which has no certificates.
 	Keys bool
 	// Generations are the newest, and Older counts the rest.
-	Generations []openapi.Generation
+	Generations []rotation.GenerationStatus
 	Older       int
 	// Rotation is nil if there never was one.
-	Rotation  *openapi.Rotation
+	Rotation  *rotation.Status
 	Running   bool
 	Steps     []step
 	Obstacles []obstacle
@@ -39,33 +39,33 @@ func (c *Console) authority(ctx context.Context, v *visit) (*view, error) {
 	if err := v.may("getCA", "getRotation"); err != nil {
 		return nil, err
 	}
-	ca, r, err := c.Rotation.Inspect(ctx, v.cluster, v.ca)
+	authority, r, err := c.Rotation.Inspect(ctx, v.cluster, v.caName)
 	if err != nil {
 		return nil, err
 	}
-	p := authorityPage{Name: ca.Name, Keys: ca.Name == policy.ServiceAccount, Rotation: r, Older: max(0, len(ca.Generations)-shownGenerations)}
-	p.Generations = ca.Generations[p.Older:]
+	p := authorityPage{Name: authority.Name, Keys: authority.Name == ca.ServiceAccount, Rotation: r, Older: max(0, len(authority.Generations)-shownGenerations)}
+	p.Generations = authority.Generations[p.Older:]
 	slices.Reverse(p.Generations)
-	if r != nil && r.Phase != openapi.PhaseAborted {
-		p.Running, p.Steps, p.Obstacles = r.Phase != openapi.PhaseDone, stepsOf(r), obstaclesOf(v.cluster, r)
+	if r != nil && r.Phase != ca.PhaseAborted {
+		p.Running, p.Steps, p.Obstacles = r.Phase != ca.PhaseDone, stepsOf(r), obstaclesOf(v.cluster, r)
 	}
-	return &view{template: "authority", Title: v.ca + " · " + v.cluster, Section: "overview", Page: p}, nil
+	return &view{template: "authority", Title: v.caName + " · " + v.cluster, Section: "overview", Page: p}, nil
 }
 
-func stepsOf(r *openapi.Rotation) []step {
+func stepsOf(r *rotation.Status) []step {
 	steps := []step{
-		{Name: string(openapi.PhasePending), Meaning: fmt.Sprintf("An outside root signs generation %d.", r.To)},
-		{Name: string(openapi.PhaseStaged), Meaning: fmt.Sprintf("Nodes come to trust generation %d.", r.To)},
-		{Name: string(openapi.PhaseActive), Meaning: fmt.Sprintf("Generation %d signs; holders renew.", r.To)},
-		{Name: string(openapi.PhaseRetired), Meaning: fmt.Sprintf("Nodes drop generation %d.", r.From)},
-		{Name: string(openapi.PhaseDone), Meaning: fmt.Sprintf("Only generation %d is left.", r.To)},
+		{Name: string(ca.PhasePending), Meaning: fmt.Sprintf("An outside root signs generation %d.", r.To)},
+		{Name: string(ca.PhaseStaged), Meaning: fmt.Sprintf("Nodes come to trust generation %d.", r.To)},
+		{Name: string(ca.PhaseActive), Meaning: fmt.Sprintf("Generation %d signs; holders renew.", r.To)},
+		{Name: string(ca.PhaseRetired), Meaning: fmt.Sprintf("Nodes drop generation %d.", r.From)},
+		{Name: string(ca.PhaseDone), Meaning: fmt.Sprintf("Only generation %d is left.", r.To)},
 	}
-	if r.Phase != openapi.PhasePending {
+	if r.Phase != ca.PhasePending {
 		steps = steps[1:]
 	}
 	state := "past"
 	for i := range steps {
-		if steps[i].State = state; steps[i].Name == string(r.Phase) && r.Phase != openapi.PhaseDone {
+		if steps[i].State = state; steps[i].Name == string(r.Phase) && r.Phase != ca.PhaseDone {
 			steps[i].State, state = "present", "future"
 		}
 	}
@@ -73,7 +73,7 @@ func stepsOf(r *openapi.Rotation) []step {
 }
 
 // obstaclesOf puts the rarest reason first, since a node that is stuck is easily lost among those that are only slow.
-func obstaclesOf(cluster string, r *openapi.Rotation) (obstacles []obstacle) {
+func obstaclesOf(cluster string, r *rotation.Status) (obstacles []obstacle) {
 	for i, b := range r.Blockers {
 		// Nodes come before other holders, and for the system cluster are named with their own.
 		to := link("/certificates", "cluster", cluster, "ca", r.CA, "q", b.Name, "state", "current")

@@ -61,7 +61,7 @@ func (s site) addNodes(cluster string, nodes ...string) {
 }
 
 func (s site) sign(cluster, profile, holder, ttl string) *openapi.SignResult {
-	csr := must(pki.NewCSR(must(pki.GenerateKey(openapi.KeyTypeP256)), &x509.CertificateRequest{DNSNames: []string{"db.example.com"}}))
+	csr := must(pki.NewCSR(must(pki.GenerateKey(pki.KeyTypeP256)), &x509.CertificateRequest{DNSNames: []string{"db.example.com"}}))
 	return must(s.Admin.Sign(s.t.Context(), cluster, profile, openapi.SignRequest{CSR: string(csr), Holder: holder, TTL: ttl}))
 }
 

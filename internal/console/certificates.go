@@ -7,11 +7,11 @@ import (
 	"slices"
 	"time"
 
+	"caserver/internal/ca"
+	"caserver/internal/inventory"
 	"caserver/internal/pki"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
-	"caserver/internal/store"
-	"caserver/openapi"
 )
 
 const shownHistory = 10
@@ -21,14 +21,14 @@ func (c *Console) search(ctx context.Context, v *visit) (*view, error) {
 		return nil, err
 	}
 	// A name such as "db1" reads as a serial too, so only one that is on record counts.
-	if found, err := c.Inventory.Certificate(ctx, v.caller, v.param("q")); err == nil && len(found.Serial) >= 8 {
-		return v.redirect(link("/certificates/" + found.Serial))
+	if found, err := c.Inventory.Certificate(ctx, v.caller, v.param("q")); err == nil && len(found.Serial) >= 4 {
+		return v.redirect(link("/certificates/" + found.Serial.String()))
 	}
-	list, err := c.Inventory.Search(ctx, v.caller, v.param("q"), openapi.ListCertificatesParams{
-		Cluster: v.param("cluster"), CA: v.param("ca"), Profile: v.param("profile"), State: openapi.CertificateState(v.param("state")),
-		ExpiresWithin: v.param("expires_within"), Limit: pageSize, Cursor: v.param("cursor"),
-	})
-	shown, p := &view{template: "search", Title: "Certificates", Section: "certificates"}, searchPage{CertificateList: list}
+	list, err := c.Inventory.Certificates(ctx, v.caller, inventory.Search{
+		HolderOrName: v.param("q"), Cluster: v.param("cluster"), CA: v.param("ca"), Profile: v.param("profile"), State: ca.CertificateState(v.param("state")),
+		ExpiresWithin: v.param("expires_within"),
+	}, ca.Page{Limit: pageSize, Cursor: v.param("cursor")})
+	shown, p := &view{template: "search", Title: "Certificates", Section: "certificates"}, searchPage{List: list}
 	// A mistyped filter is corrected in the form, so the form stays.
 	if problem.IsRefusal(err) {
 		shown.status, p.Refusal = c.Failures.Explain(v.Request, v.caller, "", err)
@@ -39,7 +39,7 @@ func (c *Console) search(ctx context.Context, v *visit) (*view, error) {
 }
 
 type searchPage struct {
-	*openapi.CertificateList
+	ca.List[inventory.Record]
 	Refusal string
 }
 
@@ -53,14 +53,14 @@ func (c *Console) expiry(ctx context.Context, v *visit) (*view, error) {
 		return nil, err
 	}
 	p := expiryPage{Show: show}
-	cluster, from, until, page := v.param("cluster"), v.param("from"), v.param("until"), store.Page{Limit: pageSize, Cursor: v.param("cursor")}
+	cluster, from, until, page := v.param("cluster"), v.param("from"), v.param("until"), ca.Page{Limit: pageSize, Cursor: v.param("cursor")}
 	switch {
 	case show == due:
-		p.ExpiryList, err = c.Inventory.Expiry(ctx, v.caller, openapi.ListExpiryParams{Cluster: cluster, Limit: page.Limit, Cursor: page.Cursor})
+		p.Expiries, err = c.Inventory.Expiry(ctx, v.caller, cluster, "", page)
 	case show == expired:
-		p.ExpiryList, err = c.Inventory.Ending(ctx, v.caller, cluster, "", stamp(c.Now()), page)
+		p.Expiries, err = c.Inventory.Ending(ctx, v.caller, cluster, "", stamp(c.Now()), page)
 	default:
-		p.ExpiryList, err = c.Inventory.Ending(ctx, v.caller, cluster, cmp.Or(from, stamp(c.Now())), until, page)
+		p.Expiries, err = c.Inventory.Ending(ctx, v.caller, cluster, cmp.Or(from, stamp(c.Now())), until, page)
 		p.Until, _ = time.Parse(time.RFC3339, until)
 		p.From, _ = time.Parse(time.RFC3339, from)
 	}
@@ -68,19 +68,20 @@ func (c *Console) expiry(ctx context.Context, v *visit) (*view, error) {
 }
 
 type expiryPage struct {
-	*openapi.ExpiryList
+	inventory.Expiries
 	Show string
 	// From and Until are those of the timeline's bar that led here.
 	From, Until time.Time
 }
 
 type certificatePage struct {
-	Certificate openapi.Certificate
+	Certificate inventory.Record
+	PEM         string
 	Leaf        *x509.Certificate
 	// Issuers go from the top of the chain down.
 	Issuers []*x509.Certificate
 	// History has the holder's newest certificates of the same profile.
-	History *openapi.CertificateList
+	History ca.List[inventory.Record]
 	OfNode  bool
 }
 
@@ -92,15 +93,15 @@ func (c *Console) certificate(ctx context.Context, v *visit) (*view, error) {
 	if err != nil {
 		return nil, err
 	}
-	chain, err := pki.ParseCertificates([]byte(found.Certificate + found.Chain))
+	leaf, err := x509.ParseCertificate(found.DER)
 	if err != nil {
 		return nil, err
 	}
-	p := certificatePage{Certificate: *found, Leaf: chain[0], Issuers: chain[1:]}
+	p := certificatePage{Certificate: *found, PEM: string(pki.EncodeCertificates(found.DER)), Leaf: leaf, Issuers: slices.Clone(found.Chain)}
 	slices.Reverse(p.Issuers)
-	p.History, err = c.Inventory.Certificates(ctx, v.caller, openapi.ListCertificatesParams{
-		Cluster: found.Cluster, Profile: found.Profile, Holder: found.Holder, Limit: shownHistory,
-	})
+	p.History, err = c.Inventory.Certificates(ctx, v.caller, inventory.Search{
+		Cluster: found.Cluster, Profile: found.Profile, Holder: found.Holder,
+	}, ca.Page{Limit: shownHistory})
 	if err != nil {
 		return nil, err
 	}

@@ -6,10 +6,9 @@ import (
 	"strconv"
 	"strings"
 
+	"caserver/internal/ca"
 	"caserver/internal/inventory"
-	"caserver/internal/policy"
-	"caserver/internal/store"
-	"caserver/openapi"
+	"caserver/internal/registry"
 )
 
 // The lengths of lists: on a page of their own, and as a part of another.
@@ -24,7 +23,7 @@ const (
 // An outlook is a survey with its totals and its chart.
 type outlook struct {
 	*inventory.Survey
-	store.Tally
+	ca.Tally
 	Nodes int
 	// Troubled counts the agents that are silent or failing.
 	Troubled int
@@ -76,7 +75,7 @@ func (c *Console) overview(ctx context.Context, v *visit) (_ *view, err error) {
 	p.Fresh = true
 	text := strings.ToLower(v.param("name"))
 	for _, cluster := range p.Clusters {
-		p.Fresh, p.Level = p.Fresh && cluster.Name == policy.SystemCluster, max(p.Level, cluster.Level())
+		p.Fresh, p.Level = p.Fresh && cluster.Name == ca.SystemCluster, max(p.Level, cluster.Level())
 		if cluster.Level() >= inventory.Warning {
 			p.Ailing++
 		}
@@ -101,19 +100,19 @@ func (c *Console) overview(ctx context.Context, v *visit) (_ *view, err error) {
 type clusterPage struct {
 	outlook
 	Standing inventory.Standing
-	Record   *openapi.Cluster
+	Record   *ca.Cluster
 	// Reserved says that this is the service's own cluster, which has no nodes.
 	Reserved bool
-	Requests *openapi.RequestList
+	Requests ca.List[*ca.Request]
 	// Shown are the nodes that need attention, and then the first others.
-	Shown []openapi.Node
+	Shown []ca.ReportedNode
 }
 
 func (c *Console) cluster(ctx context.Context, v *visit) (_ *view, err error) {
 	if err := v.may("getCluster", "listNodes", "listRequests"); err != nil {
 		return nil, err
 	}
-	p := clusterPage{Reserved: v.cluster == policy.SystemCluster}
+	p := clusterPage{Reserved: v.cluster == ca.SystemCluster}
 	if p.outlook, err = c.survey(ctx, v); err != nil {
 		return nil, err
 	}
@@ -121,16 +120,16 @@ func (c *Console) cluster(ctx context.Context, v *visit) (_ *view, err error) {
 	if p.Record, err = c.Registry.Cluster(ctx, v.cluster); err != nil {
 		return nil, err
 	}
-	if p.Requests, err = c.Issuance.Requests(ctx, v.cluster, openapi.ListRequestsParams{Limit: shownRequests}); err != nil {
+	if p.Requests, err = c.Issuance.Requests(ctx, v.cluster, ca.RequestPending, ca.Page{Limit: shownRequests}); err != nil {
 		return nil, err
 	}
 	for _, troubled := range []bool{true, false} {
-		nodes, err := c.Registry.FindNodes(ctx, v.cluster, store.NodeFilter{Troubled: troubled}, openapi.ListNodesParams{Limit: shownNodes})
+		nodes, err := c.Registry.Nodes(ctx, v.cluster, registry.NodeFilter{NeedsAttention: troubled}, ca.Page{Limit: shownNodes})
 		if err != nil {
 			return nil, err
 		}
 		for _, n := range nodes.Items {
-			if len(p.Shown) < shownNodes && !slices.ContainsFunc(p.Shown, func(shown openapi.Node) bool { return shown.Name == n.Name }) {
+			if len(p.Shown) < shownNodes && !slices.ContainsFunc(p.Shown, func(shown ca.ReportedNode) bool { return shown.Name == n.Name }) {
 				p.Shown = append(p.Shown, n)
 			}
 		}
@@ -142,7 +141,7 @@ func (c *Console) requests(ctx context.Context, v *visit) (*view, error) {
 	if err := v.may("listRequests"); err != nil {
 		return nil, err
 	}
-	list, err := c.Issuance.Requests(ctx, v.cluster, openapi.ListRequestsParams{Limit: pageSize, Cursor: v.param("cursor")})
+	list, err := c.Issuance.Requests(ctx, v.cluster, ca.RequestPending, ca.Page{Limit: pageSize, Cursor: v.param("cursor")})
 	return &view{template: "requests", Title: "Approvals · " + v.cluster, Section: "overview", Page: list}, err
 }
 
@@ -150,14 +149,14 @@ func (c *Console) nodes(ctx context.Context, v *visit) (*view, error) {
 	if err := v.may("listNodes"); err != nil {
 		return nil, err
 	}
-	f := store.NodeFilter{Text: strings.ToLower(v.param("name")), Troubled: v.param("show") == "attention"}
-	list, err := c.Registry.FindNodes(ctx, v.cluster, f, openapi.ListNodesParams{Limit: pageSize, Cursor: v.param("cursor")})
+	f := registry.NodeFilter{Text: strings.ToLower(v.param("name")), NeedsAttention: v.param("show") == "attention"}
+	list, err := c.Registry.Nodes(ctx, v.cluster, f, ca.Page{Limit: pageSize, Cursor: v.param("cursor")})
 	return &view{template: "nodes", Title: "Nodes · " + v.cluster, Section: "overview", Page: list}, err
 }
 
 type nodePage struct {
-	Node         *openapi.Node
-	Certificates *openapi.CertificateList
+	Node         ca.ReportedNode
+	Certificates ca.List[inventory.Record]
 }
 
 func (c *Console) node(ctx context.Context, v *visit) (_ *view, err error) {
@@ -168,8 +167,8 @@ func (c *Console) node(ctx context.Context, v *visit) (_ *view, err error) {
 	if p.Node, err = c.Registry.Node(ctx, v.cluster, v.node); err != nil {
 		return nil, err
 	}
-	p.Certificates, err = c.Inventory.Certificates(ctx, v.caller, openapi.ListCertificatesParams{
-		Cluster: v.cluster, Holder: v.node, State: openapi.CertificateStateCurrent, Limit: pageSize,
-	})
+	p.Certificates, err = c.Inventory.Certificates(ctx, v.caller, inventory.Search{
+		Cluster: v.cluster, Holder: v.node, State: ca.CertificateCurrent,
+	}, ca.Page{Limit: pageSize})
 	return &view{template: "node", Title: v.node + " · " + v.cluster, Section: "overview", Page: p}, err
 }

@@ -38,14 +38,14 @@ var securityHeaders = map[string]string{
 
 // Console holds what the pages call.
 type Console struct {
-	Access    *access.Authority
-	Registry  *registry.Registry
-	Issuance  *issuance.Service
-	Rotation  *rotation.Service
-	Inventory *inventory.Inventory
-	Sessions  signer.Sessions
-	Failures  edge.Failures
-	Now       func() time.Time
+	Authenticator *access.Authenticator
+	Registry      *registry.Registry
+	Issuance      *issuance.Service
+	Rotation      *rotation.Service
+	Inventory     *inventory.Inventory
+	Sessions      signer.Sessions
+	Failures      edge.Failures
+	Now           func() time.Time
 
 	// templates are parsed for the first visitor. Until then the collector is spared their many small objects.
 	templates func() map[string]*template.Template
@@ -97,8 +97,8 @@ type visit struct {
 	query url.Values
 	// caller is nil until the visitor is authenticated.
 	caller *access.Caller
-	// cluster, ca and node are the normalised names from the path, or empty.
-	cluster, ca, node string
+	// cluster, caName and node are the normalised names from the path, or empty.
+	cluster, caName, node string
 }
 
 // A page reads what it shows. The view is nil if it has answered with a redirect.
@@ -141,7 +141,7 @@ func (v *visit) readPath() (err error) {
 		v.cluster, err = policy.ParseLabel("cluster", text)
 	}
 	if text := v.PathValue("ca"); text != "" && err == nil {
-		v.ca, err = policy.ParseLabel("CA", text)
+		v.caName, err = policy.ParseLabel("CA", text)
 	}
 	if text := v.PathValue("node"); text != "" && err == nil {
 		v.node, err = policy.ParseNodeName(text)

@@ -15,9 +15,9 @@ import (
 	"time"
 
 	"caserver/internal/access"
+	"caserver/internal/ca"
 	"caserver/internal/inventory"
 	"caserver/internal/pki"
-	"caserver/openapi"
 )
 
 //go:embed templates assets
@@ -66,15 +66,15 @@ func link(path string, pairs ...string) string {
 func parseTemplates(now func() time.Time) map[string]*template.Template {
 	shared := template.Must(template.New("").Funcs(template.FuncMap{
 		"link": link, "command": command, "number": number, "count": count, "sentence": sentence, "join": strings.Join, "split": strings.Split,
-		"date": date, "moment": moment, "stamp": stamp, "finding": describeFinding, "trust": describeTrust, "keyType": pki.KeyType,
+		"date": date, "moment": moment, "stamp": stamp, "finding": describeFinding, "trust": describeTrust, "keyType": pki.DescribeKey,
 		"list":     func(values ...any) []any { return values },
 		"relative": func(t time.Time) string { return relative(t, now()) },
 		"urgency": func(profile string, from, to time.Time) inventory.Level {
 			return inventory.Urgency(profile, from, to, now())
 		},
 		"elapsed":   func(from, to time.Time) string { return share(now().Sub(from).Seconds(), to.Sub(from).Seconds()) },
-		"due":       func(c openapi.Certificate) bool { return inventory.Due(c, now()) },
-		"condition": func(n openapi.Node) inventory.Condition { return inventory.ConditionOf(n, now()) },
+		"due":       func(c inventory.Record) bool { return inventory.Due(c, now()) },
+		"condition": func(n ca.ReportedNode) inventory.Condition { return inventory.ConditionOf(n, now()) },
 	}).ParseFS(files, "templates/shared/*.html"))
 	pages := map[string]*template.Template{}
 	names, _ := fs.Glob(files, "templates/*.html")

@@ -20,7 +20,7 @@ const (
 	// cookieName has the prefix with which a browser lets no other host set it.
 	cookieName      = "__Host-caserver"
 	sessionLifetime = 12 * time.Hour
-	largestForm     = 8 << 10
+	maxFormBytes    = 8 << 10
 )
 
 func sessionCookie(value string, maxAge int) *http.Cookie {
@@ -43,7 +43,7 @@ func (c *Console) unseal(cookie string) (token string, err error) {
 }
 
 func (c *Console) authenticate(ctx context.Context, v *visit, token string) (err error) {
-	v.caller, err = c.Access.Authenticate(ctx, access.Presented{Token: token, Source: edge.Source(v.Request)})
+	v.caller, err = c.Authenticator.Authenticate(ctx, access.Presented{Token: token, Source: edge.Source(v.Request)})
 	return err
 }
 
@@ -101,9 +101,9 @@ func posted(p page) page {
 		if origins.Check(v.Request) != nil {
 			return nil, problem.New(problem.Forbidden, "this form was sent from another site. Open the console itself, and try there.")
 		}
-		v.Body = http.MaxBytesReader(v.reply, v.Body, largestForm)
+		v.Body = http.MaxBytesReader(v.reply, v.Body, maxFormBytes)
 		if v.ParseForm() != nil {
-			return nil, problem.New(problem.BadRequest, "the form is malformed or larger than %d KiB. Paste only the token.", largestForm>>10)
+			return nil, problem.New(problem.BadRequest, "the form is malformed or larger than %d KiB. Paste only the token.", maxFormBytes>>10)
 		}
 		return p(ctx, v)
 	}

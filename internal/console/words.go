@@ -9,8 +9,8 @@ import (
 	"golang.org/x/text/language"
 	"golang.org/x/text/message"
 
+	"caserver/internal/ca"
 	"caserver/internal/inventory"
-	"caserver/openapi"
 )
 
 const day = 24 * time.Hour
@@ -102,12 +102,12 @@ func describeFinding(cluster string, f inventory.Finding) remark {
 	return remark{f.CA + " rotating", ca}
 }
 
-func describeTrust(state openapi.TrustState) string {
-	return map[openapi.TrustState]string{
-		openapi.TrustStateUntrusted: "Not trusted everywhere",
-		openapi.TrustStateUnused:    "Trusted, not in use",
-		openapi.TrustStateInUseAny:  "Used by some holders",
-		openapi.TrustStateInUseAll:  "Used by every holder",
-		openapi.TrustStatePhaseOut:  "Still trusted, no longer used",
+func describeTrust(state ca.TrustState) string {
+	return map[ca.TrustState]string{
+		ca.TrustStateUntrusted: "Not trusted everywhere",
+		ca.TrustStateUnused:    "Trusted, not in use",
+		ca.TrustStateInUseAny:  "Used by some holders",
+		ca.TrustStateInUseAll:  "Used by every holder",
+		ca.TrustStatePhaseOut:  "Still trusted, no longer used",
 	}[state]
 }

@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"caserver/internal/access"
+	"caserver/internal/ca"
 	"caserver/internal/problem"
-	"caserver/internal/store"
 )
 
 // RequestTimeout is far above what any request needs, and frees what one that hangs holds.
@@ -32,7 +32,7 @@ var statuses = map[problem.Code]int{
 	problem.CertificateSent:      http.StatusBadRequest,
 	problem.Unauthenticated:      http.StatusUnauthorized,
 	problem.Forbidden:            http.StatusForbidden,
-	problem.NodeCutOff:           http.StatusForbidden,
+	problem.NodeRevoked:          http.StatusForbidden,
 	problem.RenewalBlocked:       http.StatusForbidden,
 	problem.RequesterRefused:     http.StatusForbidden,
 	problem.TokenSpent:           http.StatusForbidden,
@@ -62,7 +62,7 @@ func StatusOf(code problem.Code) int { return cmp.Or(statuses[code], http.Status
 type Failures struct {
 	Log *slog.Logger
 	// RecordRefusal writes to the audit trail.
-	RecordRefusal func(ctx context.Context, by store.Actor, cluster, target, detail string) error
+	RecordRefusal func(ctx context.Context, by ca.Actor, cluster, target, detail string) error
 }
 
 // Explain returns what to answer, once a fault is in the log or a known caller's refusal in the audit trail.

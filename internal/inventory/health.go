@@ -4,10 +4,8 @@ import (
 	"slices"
 	"time"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
-	"caserver/internal/policy"
-	"caserver/internal/store"
-	"caserver/openapi"
 )
 
 // stalledAfter is how long a rotation may stay in one phase, as in the alert rules.
@@ -60,12 +58,12 @@ func (c ClusterHealth) findings(now time.Time) []Finding {
 		{Topic: AgentsFailing, Level: Warning, Count: c.Failing},
 		{Topic: RequestsWaiting, Level: Busy, Count: c.Pending},
 	}, func(f Finding) bool { return f.Count == 0 })
-	for _, ca := range c.CAs {
+	for _, authority := range c.CAs {
 		add := func(topic Topic, level Level) {
-			found = append(found, Finding{Topic: topic, Level: level, CA: ca.Name})
+			found = append(found, Finding{Topic: topic, Level: level, CA: authority.Name})
 		}
 		worst := Good
-		for _, end := range authorityEnds(ca, now) {
+		for _, end := range authorityEnds(authority, now) {
 			worst = max(worst, end.Level)
 		}
 		switch worst {
@@ -75,11 +73,11 @@ func (c ClusterHealth) findings(now time.Time) []Finding {
 			add(AuthorityDue, Warning)
 		}
 		switch {
-		case ca.Rotation.Running() && now.Sub(ca.Rotation.PhaseSince) > stalledAfter:
+		case authority.Rotation.Running() && now.Sub(authority.Rotation.PhaseSince) > stalledAfter:
 			add(RotationStalled, Warning)
-		case ca.Rotation.Running():
+		case authority.Rotation.Running():
 			add(RotationRunning, Busy)
-		case len(ca.Trusted()) == 0:
+		case len(authority.Trusted()) == 0:
 			add(AuthorityUnsigned, Busy)
 		}
 	}
@@ -99,8 +97,8 @@ func Urgency(profile string, notBefore, notAfter, now time.Time) Level {
 }
 
 // Due reports whether a certificate should have been replaced by now, and was not.
-func Due(c openapi.Certificate, now time.Time) bool {
-	return c.State == openapi.CertificateStateCurrent && !slices.Contains(policy.Unwatched, c.Profile) && Urgency(c.Profile, c.NotBefore, c.NotAfter, now) != Good
+func Due(c Record, now time.Time) bool {
+	return c.State == ca.CertificateCurrent && !slices.Contains(ca.Unwatched, c.Profile) && Urgency(c.Profile, c.NotBefore, c.NotAfter, now) != Good
 }
 
 // A Condition sums up a node.
@@ -108,7 +106,7 @@ type Condition string
 
 // Silent and Failing are what a Tally counts: only an agent that stays running is expected to report.
 const (
-	CutOff     Condition = "cut off"
+	Revoked    Condition = "revoked"
 	Unreported Condition = "no report"
 	Reported   Condition = "reported"
 	Silent     Condition = "silent"
@@ -117,15 +115,15 @@ const (
 )
 
 // ConditionOf judges a node by its last report.
-func ConditionOf(n openapi.Node, now time.Time) Condition {
+func ConditionOf(n ca.ReportedNode, now time.Time) Condition {
 	switch {
-	case n.CutOff:
-		return CutOff
+	case n.Revoked:
+		return Revoked
 	case n.Report == nil:
 		return Unreported
 	case n.Report.Agent == "":
 		return Reported
-	case now.Sub(n.ReportedAt) > store.SilentAfter:
+	case now.Sub(n.ReportedAt) > ca.SilentAfter:
 		return Silent
 	case len(n.Report.Problems) > 0:
 		return Failing

@@ -8,9 +8,9 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"caserver/internal/access"
-	"caserver/internal/policy"
+	"caserver/internal/ca"
+	"caserver/internal/pki"
 	"caserver/internal/store"
-	"caserver/openapi"
 )
 
 // A Span is the time that a survey looks ahead, in equal steps.
@@ -26,7 +26,7 @@ type Survey struct {
 	// Slots has one for each step of the span. The first holds the present moment.
 	Slots []store.Slot
 	// Next are the valid certificates in use that end first.
-	Next []openapi.Expiry
+	Next []ca.Expiry
 	// Authorities are the trusted generations of all CAs, soonest to end first.
 	Authorities []AuthorityEnd
 }
@@ -48,23 +48,23 @@ func (s Standing) Level() Level {
 
 // An AuthorityEnd is when a generation of a CA, or a CA above it, expires.
 type AuthorityEnd struct {
-	*store.Generation
+	*ca.Generation
 	NotAfter time.Time
 	Level    Level
 }
 
-func authorityEnds(ca *store.CA, now time.Time) (ends []AuthorityEnd) {
-	for _, g := range ca.Trusted() {
+func authorityEnds(authority *ca.CA, now time.Time) (ends []AuthorityEnd) {
+	for _, g := range authority.Trusted() {
 		if len(g.Chain) > 0 {
-			end := policy.ChainEnd(g.Chain)
+			end := pki.ChainEnd(g.Chain)
 			ends = append(ends, AuthorityEnd{g, end, Urgency("", g.Chain[0].NotBefore, end, now)})
 		}
 	}
 	return ends
 }
 
-// Survey looks at one cluster, or with "" at all that the caller sees. It names at most mostNext certificates.
-func (i *Inventory) Survey(ctx context.Context, caller *access.Caller, cluster string, span Span, mostNext int) (_ *Survey, err error) {
+// Survey looks at one cluster, or with "" at all that the caller sees. It names at most maxNext certificates.
+func (i *Inventory) Survey(ctx context.Context, caller *access.Caller, cluster string, span Span, maxNext int) (_ *Survey, err error) {
 	scope := *caller
 	if scope.ClusterID, err = caller.Narrow(ctx, &i.Store.Reader, cluster); err != nil {
 		return nil, err
@@ -87,7 +87,7 @@ func (i *Inventory) Survey(ctx context.Context, caller *access.Caller, cluster s
 		if nodes, err = i.Store.CountNodes(ctx, scope.ClusterID); err != nil {
 			return err
 		}
-		survey.Next, _, err = i.Store.Ending(ctx, scope.ClusterID, now, time.Time{}, store.Page{Limit: mostNext})
+		survey.Next, _, err = i.Store.Ending(ctx, scope.ClusterID, now, time.Time{}, ca.Page{Limit: maxNext})
 		return err
 	})
 	if err := work.Wait(); err != nil {
@@ -95,12 +95,12 @@ func (i *Inventory) Survey(ctx context.Context, caller *access.Caller, cluster s
 	}
 	// The cluster may have been deleted since its name was looked up.
 	if cluster != "" && len(overview.Clusters) == 0 {
-		return nil, store.NoCluster(cluster)
+		return nil, ca.NoCluster(cluster)
 	}
 	for _, c := range overview.Clusters {
 		survey.Clusters = append(survey.Clusters, Standing{c, nodes[c.ID], c.findings(now)})
-		for _, ca := range c.CAs {
-			survey.Authorities = append(survey.Authorities, authorityEnds(ca, now)...)
+		for _, authority := range c.CAs {
+			survey.Authorities = append(survey.Authorities, authorityEnds(authority, now)...)
 		}
 	}
 	slices.SortStableFunc(survey.Clusters, func(a, b Standing) int { return int(b.Level() - a.Level()) })

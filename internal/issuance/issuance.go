@@ -1,229 +1,253 @@
-// Package issuance is the one signing path. REST, approvals, the Kubernetes signer and the service's own
-// certificate all end in Service.issue.
+// Package issuance is the one way to a certificate: for REST, approvals, kube-signer and the service's own HTTPS.
+//
+// A request goes through four steps:
+//
+//  1. Authorise: the kind of credential gives a grant (authorise.go, kubernetes.go).
+//  2. Plan: policy builds the certificate from the profile.
+//  3. Sign, outside every lock and transaction.
+//  4. Commit: the store checks that all the first two steps read is unchanged, and makes the certificate durable.
+//
+// They run first on cached state. If that turns out to be stale, they run again on the database's.
 package issuance
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
-	"slices"
 	"sync/atomic"
 	"time"
 
 	"caserver/internal/access"
+	"caserver/internal/ca"
 	"caserver/internal/pki"
+	"caserver/internal/policy"
 	"caserver/internal/problem"
 	"caserver/internal/signer"
 	"caserver/internal/store"
-	"caserver/openapi"
 )
+
+// maxAttempts bounds how often a request is decided. Each repeat means that its cluster, node or credential changed
+// during the few milliseconds of the attempt before.
+const maxAttempts = 8
 
 // Service signs requests and keeps the approval queue.
 type Service struct {
-	Store  *store.Store
-	Signer *signer.Signer
-	Access *access.Authority
+	Store         *store.Store
+	Signer        *signer.Signer
+	Authenticator *access.Authenticator
 	// OnIssue is told of each certificate once it is durable.
 	OnIssue func(cluster, profile string)
 
 	inProgress atomic.Int64
 }
 
-// A Request asks for a certificate. Its CSR may be in any form that pki.ParseCSR reads.
+// A Request asks one of a cluster's profiles for a certificate.
 type Request struct {
 	Cluster, Profile string
-	openapi.SignRequest
+	ca.SignRequest
 }
 
-// Sign issues a certificate, queues the request for approval, or refuses it. The caller may come from a cache.
-//
-// The usual request is decided on cached state, and shares a commit that confirms that state. Any other outcome
-// is decided again on the database's state, so a cache never causes a refusal. A request that changes more than
-// the inventory, or that keeps losing races, is decided a last time under the cluster's lock.
-func (s *Service) Sign(ctx context.Context, caller *access.Caller, r Request) (*openapi.SignResult, error) {
+// A Result has either a certificate, or the queued request that waits for approval.
+type Result struct {
+	Certificate *ca.Certificate
+	// Intermediates are what the holder sends after the certificate.
+	Intermediates []*x509.Certificate
+	Warnings      []string
+
+	Pending *ca.Request
+}
+
+// A Preview is what a request would be given.
+type Preview struct {
+	Plan *policy.Plan
+	// ApprovalReason is why it would wait for an operator first, or "".
+	ApprovalReason string
+}
+
+// A decision is the outcome of the first two steps.
+type decision struct {
+	*grant
+	generation *ca.Generation
+	plan       *policy.Plan
+}
+
+// Sign issues a certificate, queues the request for approval, or refuses it.
+func (s *Service) Sign(ctx context.Context, credential access.CachedCredential, r Request) (*Result, error) {
 	defer s.inProgress.Add(-1)
-	if s.inProgress.Add(1) > store.QueueBound {
+	if s.inProgress.Add(1) > store.MaxQueued {
 		return nil, store.ErrOverloaded
 	}
-	// Signing checks the CSR's signature, so that a lone request's database work can start before that.
-	csr, csrErr := pki.ReadCSR([]byte(r.CSR))
-	if csrErr == nil && !r.DryRun {
-		if d := s.decideOnHints(ctx, caller, r, csr); d != nil {
-			if result, err := s.share(ctx, d); !errors.Is(err, store.ErrStale) && !errors.Is(err, pki.ErrSignature) {
-				return result, err
+	csr, err := parseCSR(r.CSR)
+	if err != nil {
+		return nil, err
+	}
+	return retryWhileStale(func(first bool) (*Result, error) {
+		var d *decision
+		if first {
+			// Only a commit confirms what the cache says, so no other outcome counts.
+			if d, err = decide(ctx, s.Store.Cache(), credential.Unconfirmed(), r, csr, s.Store.Now()); err != nil || d.earlier != nil || d.approvalReason != "" {
+				return nil, store.ErrStale
 			}
+		} else if d, err = s.decideAfresh(ctx, credential, r, csr); err != nil {
+			return nil, err
 		}
-	}
-	if csrErr == nil {
-		csrErr = csr.Prove()
-	}
+		switch {
+		case d.earlier != nil:
+			return d.result(d.earlier), nil
+		case d.approvalReason != "":
+			return s.enqueue(ctx, d)
+		}
+		certificate, err := s.signAndCommit(ctx, d, d.caller.Actor, nil)
+		if err != nil {
+			return nil, err
+		}
+		return d.result(certificate), nil
+	})
+}
 
-	caller, err := s.Access.Recheck(ctx, &s.Store.Reader, caller)
+// Preview takes the first two steps, and changes nothing.
+func (s *Service) Preview(ctx context.Context, credential access.CachedCredential, r Request) (*Preview, error) {
+	csr, err := parseCSR(r.CSR)
 	if err != nil {
 		return nil, err
 	}
-	c, err := s.Store.Cluster(ctx, r.Cluster)
+	d, err := s.decideAfresh(ctx, credential, r, csr)
 	if err != nil {
 		return nil, err
 	}
-	if csrErr != nil {
-		return nil, refuseCSR(csrErr)
-	}
-	current := view{cluster: c, nodes: s.Store, reader: &s.Store.Reader}
-	d, err := s.decide(ctx, current, caller, r, csr)
-	switch {
-	case mayRegister(caller) && problem.IsRefusal(err) && !r.DryRun:
-		// A retry, or another copy of kube-signer, may have had this very request signed between two reads, which
-		// makes the node look taken. A refusal fails the request for good, so only one made under the lock counts.
-	case err != nil:
-		return nil, err
-	case r.DryRun:
-		return &openapi.SignResult{Status: openapi.SignStatusDryRun, Plan: d.describe(), Warnings: d.plan.Warnings()}, nil
-	case d.plain():
-		if result, err := s.share(ctx, d); !errors.Is(err, store.ErrStale) {
+	return &Preview{d.plan, d.approvalReason}, nil
+}
+
+func retryWhileStale[T any](attempt func(first bool) (*T, error)) (*T, error) {
+	for i := range maxAttempts {
+		if result, err := attempt(i == 0); !errors.Is(err, store.ErrStale) {
 			return result, err
 		}
 	}
-	return s.signAlone(ctx, caller, r, csr)
+	return nil, problem.New(problem.Unavailable, "the cluster or node changed each time that this request was about to be stored. Try again.")
 }
 
-// mayRegister reports whether the caller's requests can bring in a node that is not known yet.
-func mayRegister(caller *access.Caller) bool {
-	return caller.Role == openapi.RoleKubeSigner || caller.Role == openapi.RoleEnroll && caller.Node == ""
-}
-
-// decideOnHints returns nil unless the caches say that the request can simply be signed.
-func (s *Service) decideOnHints(ctx context.Context, caller *access.Caller, r Request, csr *pki.CSR) *decision {
-	if mayRegister(caller) {
-		return nil
-	}
-	c, err := s.Store.Hints().Cluster(ctx, r.Cluster)
-	if err != nil || caller.Serial != nil && caller.ClusterRevision != c.Revision {
-		return nil
-	}
-	d, err := s.decide(ctx, view{cluster: c, nodes: s.Store.Hints()}, caller, r, csr)
-	if err != nil || !d.plain() {
-		return nil
-	}
-	return d
-}
-
-// share issues through the shared commit.
-func (s *Service) share(ctx context.Context, d *decision) (*openapi.SignResult, error) {
-	if d.caller.Serial != nil && d.caller.ClusterRevision != d.cluster.Revision {
-		return nil, store.ErrStale
-	}
-	certificate, err := s.issue(ctx, d, s.Store.Commit)
-	if errors.Is(err, store.ErrKey) {
-		err = store.ErrStale
-	}
+// decide is steps 1 and 2.
+func decide(ctx context.Context, records records, caller *access.Caller, r Request, csr *pki.CSR, now time.Time) (*decision, error) {
+	g, err := authorise(ctx, records, caller, r, csr, now)
 	if err != nil {
 		return nil, err
 	}
-	s.OnIssue(certificate.Cluster, certificate.Profile)
-	return d.result(certificate), nil
+	d := &decision{grant: g}
+	if _, d.generation, err = g.cluster.Signing(g.profile.CA); err != nil {
+		return nil, err
+	}
+	d.plan, err = policy.Decide(policy.Request{
+		Cluster: g.cluster, Profile: g.profile, Node: g.node, Issuer: d.generation.Chain, CSR: g.csr, Holder: r.Holder, TTL: g.ttl, Now: now,
+	})
+	return d, err
 }
 
-func (s *Service) signAlone(ctx context.Context, caller *access.Caller, r Request, csr *pki.CSR) (result *openapi.SignResult, err error) {
-	var issued *store.Certificate
-	err = s.Store.Change(ctx, caller.Actor, r.Cluster, func(tx *store.Tx, c *store.Cluster) error {
-		d, err := s.redecide(ctx, &tx.Reader, c, caller, r, csr)
-		switch {
-		case err != nil:
-		case d.repeat != nil:
-			result = d.result(d.repeat)
-		case d.waits != "":
-			result, err = wait(ctx, tx, d)
-		default:
-			if issued, err = s.issueIn(ctx, tx, d); err == nil {
-				result = d.result(issued)
-			}
+// decideAfresh decides on one moment of the database. Were it to read at several, a copy of the same request could
+// be signed between two reads, and its node would look taken.
+func (s *Service) decideAfresh(ctx context.Context, credential access.CachedCredential, r Request, csr *pki.CSR) (d *decision, err error) {
+	err = s.Store.Read(ctx, func(reader *store.Reader) error {
+		caller, err := s.Authenticator.Recheck(ctx, reader, credential.Unconfirmed())
+		if err != nil {
+			return err
+		}
+		if d, err = decide(ctx, reader, caller, r, csr, s.Store.Now()); err != nil {
+			return err
+		}
+		// The commit would find this too, but a request that is only previewed or queued has none.
+		conflict, err := reader.KeyConflict(ctx, csr.KeyHash, d.cluster.Name, d.plan.Holder())
+		if conflict != nil {
+			return conflict.Refusal()
 		}
 		return err
 	})
-	if err != nil {
-		return nil, err
-	}
-	if issued != nil {
-		s.OnIssue(issued.Cluster, issued.Profile)
-	}
-	return result, nil
+	return d, err
 }
 
-// redecide checks the credential again before deciding.
-func (s *Service) redecide(ctx context.Context, reader *store.Reader, c *store.Cluster, caller *access.Caller, r Request, csr *pki.CSR) (*decision, error) {
-	caller, err := s.Access.Recheck(ctx, reader, caller)
-	if err != nil {
-		return nil, err
-	}
-	return s.decide(ctx, view{cluster: c, nodes: reader, reader: reader}, caller, r, csr)
-}
-
-// issueIn registers a joining node, or uses up an operator's permission, in the commit of the certificate.
-func (s *Service) issueIn(ctx context.Context, tx *store.Tx, d *decision) (*store.Certificate, error) {
-	if d.joins || d.bootstraps && !d.node.BootstrapAllowedAt.IsZero() {
-		d.node.BootstrapAllowedAt = time.Time{}
-		if err := tx.SaveNode(ctx, d.cluster, d.node); err != nil {
-			return nil, err
-		}
-		if d.joins {
-			tx.Record("node.join", d.node.Name, "%s, asked by %s", d.node.Summary(), d.requester())
-		}
-		var err error
-		if d.cluster, err = tx.Cluster(ctx, d.cluster.Name); err != nil {
-			return nil, err
-		}
-	}
-	certificate, err := s.issue(ctx, d, tx.AddCertificate)
-	if errors.Is(err, store.ErrKey) || errors.Is(err, store.ErrStale) {
-		err = problem.New(problem.Unavailable, "another request took the same key at the same moment. Try again.")
-	}
-	return certificate, err
-}
-
-// issue returns the planned certificate only if the gate has taken it.
-func (s *Service) issue(ctx context.Context, d *decision, gate func(context.Context, *store.Candidate) error) (*store.Certificate, error) {
-	c := &store.Certificate{
+// signAndCommit is steps 3 and 4. The commit also saves the node if the grant changes it, and then runs also, unless
+// that is nil. Both are recorded as done by the given actor.
+func (s *Service) signAndCommit(ctx context.Context, d *decision, by ca.Actor, also func(*store.Tx, *ca.Cluster, *ca.Certificate) error) (_ *ca.Certificate, err error) {
+	c := &ca.Certificate{
 		Serial: pki.NewSerial(), ClusterID: d.cluster.ID, Cluster: d.cluster.Name, GenerationID: d.generation.ID,
 		CA: d.profile.CA, Profile: d.profile.Name, Holder: d.plan.Holder(), KeyHash: d.csr.KeyHash, Names: d.plan.SearchNames(),
 		IssuedAt: d.now, By: d.caller.Actor, OnBehalfOf: d.onBehalfOf, Class: d.class,
 	}
 	c.NotBefore, c.NotAfter = d.plan.Validity()
-	conditions := store.Conditions{ClusterRevision: d.cluster.Revision, TokenID: d.caller.TokenID, Credential: d.credential, Claim: d.claim}
-	if d.node != nil {
-		c.NodeID, conditions.NodeRevision = d.node.ID, d.node.Revision
-	}
-	sign := func() ([]byte, error) { return s.Signer.Sign(d.generation, d.plan, c.Serial) }
-	if err := gate(ctx, &store.Candidate{Certificate: c, Conditions: conditions, Sign: sign}); err != nil {
+	if c.DER, err = s.Signer.Sign(ctx, d.generation, d.plan, c.Serial); err != nil {
 		return nil, err
 	}
+
+	candidate := &store.Candidate{Certificate: c, Conditions: store.Conditions{
+		ClusterRevision: d.cluster.Revision, TokenID: d.caller.TokenID, Credential: d.credential, SingleUse: d.singleUse,
+	}}
+	if d.joins {
+		if d.node.ID, err = s.Store.NewNodeID(ctx); err != nil {
+			return nil, err
+		}
+	}
+	if d.node != nil {
+		c.NodeID, candidate.NodeRevision = d.node.ID, d.node.Revision
+	}
+	if d.joins || d.bootstraps || also != nil {
+		candidate.ChangeBy, candidate.Change = by, func(tx *store.Tx, cluster *ca.Cluster) error {
+			if err := d.saveNode(ctx, tx, cluster); err != nil || also == nil {
+				return err
+			}
+			return also(tx, cluster, c)
+		}
+	}
+	if err := s.Store.Commit(ctx, candidate); err != nil {
+		return nil, err
+	}
+	s.OnIssue(c.Cluster, c.Profile)
 	return c, nil
 }
 
-func (d *decision) result(c *store.Certificate) *openapi.SignResult {
-	result := &openapi.SignResult{
-		Status: openapi.SignStatusIssued, Certificate: string(pki.EncodeCertificates(c.DER)), Serial: c.Serial.String(),
-		NotAfter: c.NotAfter, RenewAfter: pki.RenewAfter(c.NotBefore, c.NotAfter), Warnings: slices.Clone(d.plan.Warnings()),
+// saveNode registers a node that joins. For one whose name a bootstrap token takes, it uses up the operator's
+// permission, and the new revision fails any other request that found the name vacant.
+func (d *decision) saveNode(ctx context.Context, tx *store.Tx, c *ca.Cluster) error {
+	switch {
+	case d.joins:
+		if err := assignFreeNames(ctx, tx, c, d.node); problem.IsRefusal(err) {
+			return store.ErrStale
+		} else if err != nil {
+			return err
+		}
+		tx.Record("node.join", d.node.Name, "%s, asked by %s", d.node.Summary(), d.requester())
+	case d.bootstraps:
+		d.node.BootstrapAllowedAt = time.Time{}
+	default:
+		return nil
 	}
+	return tx.SaveNode(ctx, c, d.node)
+}
+
+func (d *decision) result(c *ca.Certificate) *Result {
+	result := &Result{Certificate: c, Warnings: d.plan.Warnings()}
 	if _, g := d.cluster.Generation(c.GenerationID); g != nil {
 		for _, intermediate := range g.Intermediates {
 			if intermediate.NotAfter.After(d.now) {
-				result.Chain += string(pki.EncodeCertificates(intermediate.Raw))
+				result.Intermediates = append(result.Intermediates, intermediate)
 			}
 		}
 	}
 	return result
 }
 
-func refuseCSR(err error) error {
+// parseCSR gives each reason for refusing a CSR its code.
+func parseCSR(text string) (*pki.CSR, error) {
+	csr, err := pki.ParseCSR([]byte(text))
 	switch {
+	case err == nil:
+		return csr, nil
 	case errors.Is(err, pki.ErrPrivateKey):
-		return problem.New(problem.PrivateKeySent, "%v", err)
+		return nil, problem.New(problem.PrivateKeySent, "%v", err)
 	case errors.Is(err, pki.ErrCertificate):
-		return problem.New(problem.CertificateSent, "%v", err)
+		return nil, problem.New(problem.CertificateSent, "%v", err)
 	case errors.Is(err, pki.ErrKey):
-		return problem.New(problem.KeyNotAllowed, "%v", err)
+		return nil, problem.New(problem.KeyNotAllowed, "%v", err)
 	case errors.Is(err, pki.ErrSignature):
-		return problem.New(problem.CSRSignature, "%v", err)
+		return nil, problem.New(problem.CSRSignature, "%v", err)
 	}
-	return problem.New(problem.CSRInvalid, "the CSR cannot be read: %v", err)
+	return nil, problem.New(problem.CSRInvalid, "the CSR cannot be read: %v", err)
 }

@@ -194,7 +194,7 @@ func (c *checker) checkLeaf(t *Tree, leaf Leaf) {
 	}
 	for _, usage := range leaf.Usages {
 		given := certificate.ExtKeyUsage
-		if len(given)+len(certificate.UnknownExtKeyUsage) > 0 && !slices.Contains(given, pki.ExtendedUsage[usage]) && !slices.Contains(given, x509.ExtKeyUsageAny) {
+		if len(given)+len(certificate.UnknownExtKeyUsage) > 0 && !slices.Contains(given, pki.ExtendedUsage[pki.Usage(usage)]) && !slices.Contains(given, x509.ExtKeyUsageAny) {
 			c.add(fault(WrongUsage, held.path, "it is used as a %s, and lacks the %[1]sAuth usage", usage))
 		}
 	}

@@ -32,7 +32,7 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func newKey() crypto.Signer { return must(pki.GenerateKey(openapi.KeyTypeP256)) }
+func newKey() crypto.Signer { return must(pki.GenerateKey(pki.KeyTypeP256)) }
 
 func keyText(key crypto.Signer) []byte { return must(pki.EncodePrivateKey(key)) }
 
@@ -162,7 +162,7 @@ func (n *testNode) issue(profile string, change func(*draft)) *x509.Certificate 
 	d.NotBefore, d.NotAfter = now.Add(-day), now.Add(year)
 	d.config = Kubeconfig{Server: "https://k8s.example.com:6443", User: d.Subject.CommonName, CA: pki.EncodeCertificates(n.cas[KubernetesCA].Raw)}
 	for _, usage := range leaf.Usages {
-		d.ExtKeyUsage = append(d.ExtKeyUsage, pki.ExtendedUsage[usage])
+		d.ExtKeyUsage = append(d.ExtKeyUsage, pki.ExtendedUsage[pki.Usage(usage)])
 	}
 	switch profile {
 	case "apiserver":

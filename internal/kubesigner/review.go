@@ -11,6 +11,7 @@ import (
 	core "k8s.io/api/core/v1"
 
 	"caserver/client"
+	"caserver/internal/duration"
 	"caserver/internal/pki"
 	"caserver/internal/problem"
 	"caserver/openapi"
@@ -135,7 +136,7 @@ func signRequest(r *request) openapi.SignRequest {
 		body.Kubernetes.CredentialID = ids[0]
 	}
 	if seconds := r.Spec.ExpirationSeconds; seconds != nil {
-		body.TTL = openapi.FormatDuration(time.Duration(*seconds) * time.Second)
+		body.TTL = duration.Format(time.Duration(*seconds) * time.Second)
 	}
 	return body
 }

@@ -13,6 +13,7 @@ import (
 	core "k8s.io/api/core/v1"
 	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"caserver/internal/duration"
 	"caserver/internal/pki"
 	"caserver/openapi"
 )
@@ -44,7 +45,7 @@ func kubeletRequest(signerName string, change func(*request, *x509.CertificateRe
 		change(r, template)
 	}
 	if r.Spec.Request == nil {
-		r.Spec.Request = must(pki.NewCSR(must(pki.GenerateKey(openapi.KeyTypeP256)), template))
+		r.Spec.Request = must(pki.NewCSR(must(pki.GenerateKey(pki.KeyTypeP256)), template))
 	}
 	return r
 }
@@ -156,7 +157,7 @@ func TestServiceIsToldTheRequesterAndLifetime(t *testing.T) {
 		if want := (openapi.KubernetesRequester{UID: "1234", Username: "system:node:w1", CredentialID: "X509SHA256=ab"}); *body.Kubernetes != want {
 			t.Errorf("requester %+v, want %+v", *body.Kubernetes, want)
 		}
-		if ttl, err := openapi.ParseDuration(body.TTL); err != nil || ttl != time.Duration(seconds)*time.Second {
+		if ttl, err := duration.Parse(body.TTL); err != nil || ttl != time.Duration(seconds)*time.Second {
 			t.Errorf("%d seconds became %q (%v)", seconds, body.TTL, err)
 		}
 	}

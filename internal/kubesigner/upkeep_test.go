@@ -14,7 +14,6 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"caserver/internal/pki"
-	"caserver/openapi"
 )
 
 type authority struct {
@@ -25,7 +24,7 @@ type authority struct {
 // newAuthority makes a CA named "kubernetes", as every cluster's is. A nil key is a new one, and a nil parent is itself.
 func newAuthority(key crypto.Signer, parent *authority) *authority {
 	if key == nil {
-		key = must(pki.GenerateKey(openapi.KeyTypeP256))
+		key = must(pki.GenerateKey(pki.KeyTypeP256))
 	}
 	template := &x509.Certificate{Subject: pkix.Name{CommonName: "kubernetes"}, IsCA: true, BasicConstraintsValid: true, NotAfter: time.Now().Add(time.Hour)}
 	if parent == nil {

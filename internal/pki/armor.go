@@ -9,21 +9,18 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
 
-// Text returns a file's content as UTF-8 without a byte order mark.
+// Text returns a file's content as UTF-8 with LF line ends, whatever byte order mark and line ends it was saved with.
 func Text(data []byte) string {
-	// Nearly all input starts with ASCII, which no mark does.
-	if len(data) > 0 && data[0] < utf8.RuneSelf {
-		return string(data)
-	}
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
-	return string(text)
+	return lineEnds.Replace(string(text))
 }
+
+var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
 // A block is one DER object and its PEM label, which is empty where the input had none.
 type block struct {
@@ -46,7 +43,7 @@ func readBlocks(data []byte) ([]block, error) {
 	if strings.TrimSpace(text) == "" {
 		return nil, errors.New("it is empty")
 	}
-	if !strings.Contains(text, "-----BEGIN ") && !strings.Contains(strings.ToUpper(text), "-----BEGIN ") {
+	if !strings.Contains(strings.ToUpper(text), "-----BEGIN ") {
 		inner, err := decodeBase64(text)
 		switch {
 		case err == nil && len(inner) > 1 && inner[0] == derStart:
@@ -87,9 +84,6 @@ func readBlocks(data []byte) ([]block, error) {
 var spacing = strings.NewReplacer(" ", "", "\t", "", "\u00a0", "", `\n`, "", `\r`, "")
 
 func decodeBase64(text string) ([]byte, error) {
-	if data, err := base64.StdEncoding.DecodeString(text); err == nil {
-		return data, nil
-	}
 	return base64.StdEncoding.DecodeString(spacing.Replace(text))
 }
 

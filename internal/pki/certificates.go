@@ -8,14 +8,20 @@ import (
 	"fmt"
 	"strings"
 	"time"
+)
 
-	"caserver/openapi"
+// A Usage is the side of a TLS connection that a certificate is for.
+type Usage string
+
+const (
+	UsageServer Usage = "server"
+	UsageClient Usage = "client"
 )
 
 // ExtendedUsage is how a certificate states each usage.
-var ExtendedUsage = map[openapi.Usage]x509.ExtKeyUsage{
-	openapi.UsageServer: x509.ExtKeyUsageServerAuth,
-	openapi.UsageClient: x509.ExtKeyUsageClientAuth,
+var ExtendedUsage = map[Usage]x509.ExtKeyUsage{
+	UsageServer: x509.ExtKeyUsageServerAuth,
+	UsageClient: x509.ExtKeyUsageClientAuth,
 }
 
 // ParseCertificates reads the certificates in data, in order, passing over keys. It returns at least one.
@@ -90,4 +96,15 @@ func EncodeChain(chain []*x509.Certificate) []byte {
 		out = append(out, EncodeCertificates(certificate.Raw)...)
 	}
 	return out
+}
+
+// ChainEnd is when the first certificate of a chain expires.
+func ChainEnd(chain []*x509.Certificate) time.Time {
+	end := chain[0].NotAfter
+	for _, certificate := range chain[1:] {
+		if certificate.NotAfter.Before(end) {
+			end = certificate.NotAfter
+		}
+	}
+	return end
 }

@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
-	"sync"
 )
 
 // The causes of a refused request that callers tell apart.
@@ -31,7 +30,7 @@ var (
 	OIDBasicConstraints = asn1.ObjectIdentifier{2, 5, 29, 19}
 )
 
-// A CSR is a public key, a signature that proves it, and what its owner wishes the certificate to say.
+// A CSR is a public key, proved by a signature, and what its owner asks the certificate to say.
 type CSR struct {
 	DER           []byte
 	PublicKey     crypto.PublicKey
@@ -44,38 +43,26 @@ type CSR struct {
 	// OtherNames describes the SANs of types that no profile grants.
 	OtherNames []string
 	WantsCA    bool
-
-	prove func() error
 }
-
-// Prove checks the signature, once.
-func (c *CSR) Prove() error { return c.prove() }
 
 // ParseCSR reads the one request in data, and checks its key and signature.
 func ParseCSR(data []byte) (*CSR, error) {
-	csr, err := ReadCSR(data)
-	if err != nil {
-		return nil, err
-	}
-	return csr, csr.Prove()
-}
-
-// ReadCSR is ParseCSR, but leaves the signature to Prove.
-func ReadCSR(data []byte) (*CSR, error) {
 	der, err := findRequest(data)
 	if err != nil {
 		return nil, err
 	}
 	request, err := x509.ParseCertificateRequest(der)
 	if err != nil {
-		return nil, explainUnparsed(der, err)
+		return nil, explainUnparsed(der)
 	}
 	if err := CheckKeyStrength(request.PublicKey); err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrKey, err)
 	}
+	if err := checkSignature(request); err != nil {
+		return nil, err
+	}
 
 	csr := &CSR{DER: der, PublicKey: request.PublicKey, KeyHash: HashKey(request.PublicKey), DNSNames: request.DNSNames}
-	csr.prove = sync.OnceValue(func() error { return checkSignature(request) })
 	for _, attribute := range request.Subject.Names {
 		value, isText := attribute.Value.(string)
 		switch isName := attribute.Type.Equal(OIDCommonName); {
@@ -133,23 +120,33 @@ func findRequest(data []byte) ([]byte, error) {
 	return nil, fmt.Errorf("it holds %s, not a certificate request", describe(blocks[0]))
 }
 
-func explainUnparsed(der []byte, cause error) error {
+// explainUnparsed finds what crypto/x509 stopped at, which its error has no type for.
+func explainUnparsed(der []byte) error {
 	if parseKey(der) != nil {
 		return ErrPrivateKey
 	}
 	if _, err := x509.ParseCertificate(der); err == nil {
 		return ErrCertificate
 	}
-	switch message := cause.Error(); {
-	case strings.Contains(message, "ECDSA parameters"), strings.Contains(message, "elliptic curve"):
-		return fmt.Errorf("%w: its curve is unsupported or given by explicit parameters; make the key with: openssl ecparam -name prime256v1 -genkey -noout", ErrKey)
-	case strings.Contains(message, "SAN"):
-		return fmt.Errorf("a subject alternative name is malformed (%s); write names in other scripts as Punycode (xn--…)", strings.TrimPrefix(message, "x509: "))
+	// The outline of a request, from RFC 2986, section 4.
+	var request struct {
+		Info struct {
+			Version            int
+			Subject, PublicKey asn1.RawValue
+		}
+		Algorithm pkix.AlgorithmIdentifier
+		Signature asn1.BitString
 	}
-	return errors.New("its DER is damaged or cut short; send a DER file with curl --data-binary, not -d")
+	if rest, err := asn1.Unmarshal(der, &request); err != nil || len(rest) > 0 {
+		return errors.New("its DER is damaged or cut short; send a DER file with curl --data-binary, not -d")
+	}
+	if _, err := x509.ParsePKIXPublicKey(request.Info.PublicKey.FullBytes); err != nil {
+		return fmt.Errorf("%w: it is malformed, or its curve is unsupported or given by explicit parameters; make the key with: openssl ecparam -name prime256v1 -genkey -noout", ErrKey)
+	}
+	return errors.New("its subject, an extension or a subject alternative name is malformed; write names in other scripts as Punycode (xn--…)")
 }
 
-// readExtensions finds the wishes that crypto/x509 passes over in silence.
+// readExtensions finds the requested values that crypto/x509 passes over in silence.
 func (c *CSR) readExtensions(extensions []pkix.Extension) error {
 	for _, extension := range extensions {
 		switch {

@@ -14,29 +14,38 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+)
 
-	"caserver/openapi"
+// A KeyType is an algorithm and size of key that can be generated.
+type KeyType string
+
+const (
+	KeyTypeP256    KeyType = "ecdsa-p256"
+	KeyTypeP384    KeyType = "ecdsa-p384"
+	KeyTypeRSA2048 KeyType = "rsa-2048"
+	KeyTypeRSA3072 KeyType = "rsa-3072"
+	KeyTypeRSA4096 KeyType = "rsa-4096"
 )
 
 // GenerateKey makes a key of the given type.
-func GenerateKey(keyType openapi.KeyType) (crypto.Signer, error) {
+func GenerateKey(keyType KeyType) (crypto.Signer, error) {
 	switch keyType {
-	case openapi.KeyTypeP256:
+	case KeyTypeP256:
 		return ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	case openapi.KeyTypeP384:
+	case KeyTypeP384:
 		return ecdsa.GenerateKey(elliptic.P384(), rand.Reader)
-	case openapi.KeyTypeRSA2048:
+	case KeyTypeRSA2048:
 		return rsa.GenerateKey(rand.Reader, 2048)
-	case openapi.KeyTypeRSA3072:
+	case KeyTypeRSA3072:
 		return rsa.GenerateKey(rand.Reader, 3072)
-	case openapi.KeyTypeRSA4096:
+	case KeyTypeRSA4096:
 		return rsa.GenerateKey(rand.Reader, 4096)
 	}
 	return nil, fmt.Errorf("key type %.40q is unknown; use ecdsa-p256, ecdsa-p384, rsa-2048, rsa-3072 or rsa-4096", keyType)
 }
 
-// KeyType names a public key's algorithm and size, such as "rsa-2048".
-func KeyType(key crypto.PublicKey) string {
+// DescribeKey names a public key's algorithm and size, such as "rsa-2048".
+func DescribeKey(key crypto.PublicKey) string {
 	switch key := key.(type) {
 	case *rsa.PublicKey:
 		return fmt.Sprintf("rsa-%d", key.N.BitLen())
@@ -60,7 +69,7 @@ func CheckKeyStrength(key crypto.PublicKey) error {
 		ok = true
 	}
 	if !ok {
-		return fmt.Errorf("the key is %s; use RSA from 2048 to 8192 bits, ECDSA P-256, P-384 or P-521, or Ed25519", KeyType(key))
+		return fmt.Errorf("the key is %s; use RSA from 2048 to 8192 bits, ECDSA P-256, P-384 or P-521, or Ed25519", DescribeKey(key))
 	}
 	return nil
 }

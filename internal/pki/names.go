@@ -78,3 +78,12 @@ func ParseHost(text string) (string, error) {
 	}
 	return ParseDNSName(text)
 }
+
+// Texts writes addresses or prefixes as text. The result is never nil.
+func Texts[T interface{ String() string }](values []T) []string {
+	texts := make([]string, len(values))
+	for i, value := range values {
+		texts[i] = value.String()
+	}
+	return texts
+}

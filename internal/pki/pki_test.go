@@ -16,8 +16,6 @@ import (
 	"testing"
 
 	"golang.org/x/text/encoding/unicode"
-
-	"caserver/openapi"
 )
 
 func must[T any](value T, err error) T {
@@ -60,7 +58,7 @@ func spellings(label string, der []byte) map[string][]byte {
 }
 
 func TestEverySpellingOfARequestReadsAlike(t *testing.T) {
-	der := request(must(GenerateKey(openapi.KeyTypeP256)))
+	der := request(must(GenerateKey(KeyTypeP256)))
 	for name, data := range spellings("CERTIFICATE REQUEST", der) {
 		if csr, err := ParseCSR(data); err != nil || !bytes.Equal(csr.DER, der) {
 			t.Errorf("%s: %v", name, err)
@@ -86,7 +84,7 @@ func TestAKeyIsRefusedAsAKeyAndNeverQuoted(t *testing.T) {
 }
 
 func TestFaultyRequestsAreRefusedWithTheirCause(t *testing.T) {
-	key := must(GenerateKey(openapi.KeyTypeP256))
+	key := must(GenerateKey(KeyTypeP256))
 	good := Encode("CERTIFICATE REQUEST", request(key))
 	for cause, data := range map[string][]byte{
 		"it is empty":          []byte(" \n"),
@@ -130,7 +128,7 @@ func TestHostsHaveOneSpelling(t *testing.T) {
 
 func FuzzCSR(f *testing.F) {
 	_, edwards, _ := ed25519.GenerateKey(rand.Reader)
-	for _, key := range []crypto.Signer{edwards, must(GenerateKey(openapi.KeyTypeP256))} {
+	for _, key := range []crypto.Signer{edwards, must(GenerateKey(KeyTypeP256))} {
 		for _, data := range spellings("CERTIFICATE REQUEST", request(key)) {
 			f.Add(data)
 		}

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
 	"caserver/internal/problem"
 )
@@ -17,9 +18,9 @@ import (
 // maxChain bounds the certificates in one imported file.
 const maxChain = 16
 
-// Authority checks a CA certificate made elsewhere. It finds the key's certificate among the given ones, and
+// ParseCAChain checks a CA certificate made elsewhere. It finds the key's certificate among the given ones, and
 // returns it followed by its issuers in order.
-func Authority(text string, key crypto.PublicKey, now time.Time) ([]*x509.Certificate, error) {
+func ParseCAChain(text string, key crypto.PublicKey, now time.Time) ([]*x509.Certificate, error) {
 	given, err := pki.ParseCertificates([]byte(text))
 	if err != nil {
 		return nil, problem.New(problem.CAInvalid, "certificate: %v", err)
@@ -87,25 +88,25 @@ func CannotCrossSign(old *x509.Certificate, now time.Time) string {
 }
 
 // CheckIssuer refuses a chain under which the profile could not sign for the node.
-func (p *Profile) CheckIssuer(c *Cluster, n *Node, chain []*x509.Certificate) error {
+func CheckIssuer(c *ca.Cluster, p *ca.Profile, n *ca.Node, chain []*x509.Certificate) error {
 	plan := Plan{profile: p}
-	plan.subject, plan.names = p.Identity(c, n)
+	plan.subject, plan.names = Identity(c, p, n)
 	return plan.checkConstraints(chain)
 }
 
 // checkConstraints refuses what verifiers would reject under RFC 5280, section 4.2.1.10.
 func (p *Plan) checkConstraints(chain []*x509.Certificate) error {
-	for _, ca := range chain {
-		if item := p.violation(ca); item != "" {
-			return problem.New(problem.NameNotAllowed, "the constraints in the CA certificate %q forbid %s, which profile %q would give. Have the CA signed with wider constraints, or use another CA.", ca.Subject, item, p.profile.Name)
+	for _, issuer := range chain {
+		if item := p.violation(issuer); item != "" {
+			return problem.New(problem.NameNotAllowed, "the constraints in the CA certificate %q forbid %s, which profile %q would give. Have the CA signed with wider constraints, or use another CA.", issuer.Subject, item, p.profile.Name)
 		}
 	}
 	return nil
 }
 
-func (p *Plan) violation(ca *x509.Certificate) string {
+func (p *Plan) violation(issuer *x509.Certificate) string {
 	for _, usage := range p.profile.Usages {
-		if len(ca.ExtKeyUsage)+len(ca.UnknownExtKeyUsage) > 0 && !slices.Contains(ca.ExtKeyUsage, x509.ExtKeyUsageAny) && !slices.Contains(ca.ExtKeyUsage, pki.ExtendedUsage[usage]) {
+		if len(issuer.ExtKeyUsage)+len(issuer.UnknownExtKeyUsage) > 0 && !slices.Contains(issuer.ExtKeyUsage, x509.ExtKeyUsageAny) && !slices.Contains(issuer.ExtKeyUsage, pki.ExtendedUsage[usage]) {
 			return "usage " + string(usage)
 		}
 	}
@@ -118,19 +119,19 @@ func (p *Plan) violation(ca *x509.Certificate) string {
 	}
 	for _, name := range dnsNames {
 		within := func(domain string) bool { return underDomain(name, domain, true) }
-		if violates(ca.PermittedDNSDomains, ca.ExcludedDNSDomains, within) || overlap(name, ca.ExcludedDNSDomains) != "" {
+		if violates(issuer.PermittedDNSDomains, issuer.ExcludedDNSDomains, within) || overlap(name, issuer.ExcludedDNSDomains) != "" {
 			return describeName(name)
 		}
 	}
 	for _, ip := range p.names.IPs {
-		if violates(ca.PermittedIPRanges, ca.ExcludedIPRanges, func(r *net.IPNet) bool { return r.Contains(ip.AsSlice()) }) {
+		if violates(issuer.PermittedIPRanges, issuer.ExcludedIPRanges, func(r *net.IPNet) bool { return r.Contains(ip.AsSlice()) }) {
 			return describeName(ip.String())
 		}
 	}
 	for _, text := range p.names.URIs {
 		uri, _ := url.Parse(text)
-		if violates(ca.PermittedURIDomains, nil, func(domain string) bool { return underDomain(uri.Hostname(), domain, false) }) ||
-			violates(nil, ca.ExcludedURIDomains, func(domain string) bool { return underDomain(uri.Hostname(), domain, true) }) {
+		if violates(issuer.PermittedURIDomains, nil, func(domain string) bool { return underDomain(uri.Hostname(), domain, false) }) ||
+			violates(nil, issuer.ExcludedURIDomains, func(domain string) bool { return underDomain(uri.Hostname(), domain, true) }) {
 			return describeName(text)
 		}
 	}
@@ -151,7 +152,7 @@ func underDomain(name, domain string, subdomains bool) bool {
 }
 
 // Constrained reports whether a CA's certificate limits the names or usages that it may sign.
-func Constrained(ca *x509.Certificate) bool {
-	return len(ca.PermittedDNSDomains)+len(ca.ExcludedDNSDomains)+len(ca.PermittedIPRanges)+len(ca.ExcludedIPRanges)+
-		len(ca.ExtKeyUsage)+len(ca.UnknownExtKeyUsage) > 0
+func Constrained(issuer *x509.Certificate) bool {
+	return len(issuer.PermittedDNSDomains)+len(issuer.ExcludedDNSDomains)+len(issuer.PermittedIPRanges)+len(issuer.ExcludedIPRanges)+
+		len(issuer.ExtKeyUsage)+len(issuer.UnknownExtKeyUsage) > 0
 }

@@ -10,61 +10,41 @@ import (
 	"strconv"
 	"strings"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
 	"caserver/internal/problem"
-	"caserver/openapi"
 )
 
-// Reserved names.
-const (
-	// SystemCluster holds the CA of the service's own HTTPS certificate.
-	SystemCluster = "system"
-
-	KubernetesCA = "kubernetes"
-	EtcdCA       = "etcd"
-	FrontProxyCA = "front-proxy"
-	NodeCA       = "node"
-	ServingCA    = "serving"
-	// ServiceAccount is kept as a CA without certificates, so that it rotates by the same steps.
-	ServiceAccount = "service-account"
-)
-
-// KubeadmCAs are the CAs whose certificates Kubernetes and etcd consume.
-var KubeadmCAs = []string{KubernetesCA, EtcdCA, FrontProxyCA}
-
-// A Cluster is a trust domain. Its JSON form is what the database stores.
-type Cluster struct {
-	Name         string              `json:"-"`
-	Kind         openapi.ClusterKind `json:"kind"`
-	Endpoint     string              `json:"endpoint,omitempty"`
-	ServiceCIDRs []netip.Prefix      `json:"service_cidrs,omitempty"`
-	DNSDomain    string              `json:"dns_domain,omitempty"`
-	ExtraNames   []string            `json:"extra_names,omitempty"`
-	KeyType      openapi.KeyType     `json:"key_type"`
-	Admission    openapi.Admission   `json:"admission"`
-	// NodesUnconfirmed holds back rotation, which would strand a worker that the registry does not know.
-	NodesUnconfirmed bool `json:"nodes_unconfirmed,omitempty"`
+// A ClusterSpec describes a cluster in an admin's own words.
+type ClusterSpec struct {
+	Kind         ca.ClusterKind
+	Endpoint     string
+	ServiceCIDRs []string
+	DNSDomain    string
+	ExtraNames   []string
+	KeyType      pki.KeyType
 }
 
 // ParseKeyType reads the type of a CA's key.
-func ParseKeyType(text, fallback openapi.KeyType) (openapi.KeyType, error) {
+func ParseKeyType(text, fallback pki.KeyType) (pki.KeyType, error) {
 	return ParseChoice("key_type", text, fallback,
-		openapi.KeyTypeP256, openapi.KeyTypeP384, openapi.KeyTypeRSA2048, openapi.KeyTypeRSA3072, openapi.KeyTypeRSA4096)
+		pki.KeyTypeP256, pki.KeyTypeP384, pki.KeyTypeRSA2048, pki.KeyTypeRSA3072, pki.KeyTypeRSA4096)
 }
 
-// NewCluster checks a description and fills in the defaults.
-func NewCluster(name string, spec openapi.ClusterSpec) (c Cluster, err error) {
+// NewCluster checks a description and fills in the defaults. The result has only its name and settings.
+func NewCluster(name string, spec ClusterSpec) (c *ca.Cluster, err error) {
+	c = &ca.Cluster{}
 	if c.Name, err = ParseLabel("cluster", name); err != nil {
 		return c, err
 	}
-	c.Admission = openapi.Admission{Nodeclient: openapi.ApprovalAuto, Selfnodeclient: openapi.ApprovalAuto, Selfnodeserver: openapi.ApprovalAuto}
-	if c.Kind, err = ParseChoice("kind", spec.Kind, openapi.ClusterKindKubernetes, openapi.ClusterKindKubernetes, openapi.ClusterKindGeneric); err != nil {
+	c.Admission = ca.Admission{NodeClient: ca.ApprovalAuto, SelfNodeClient: ca.ApprovalAuto, SelfNodeServer: ca.ApprovalAuto}
+	if c.Kind, err = ParseChoice("kind", spec.Kind, ca.KindKubernetes, ca.KindKubernetes, ca.KindGeneric); err != nil {
 		return c, err
 	}
-	if c.KeyType, err = ParseKeyType(spec.KeyType, openapi.KeyTypeP256); err != nil {
+	if c.KeyType, err = ParseKeyType(spec.KeyType, pki.KeyTypeP256); err != nil {
 		return c, err
 	}
-	if c.Kind == openapi.ClusterKindGeneric {
+	if c.Kind == ca.KindGeneric {
 		if spec.Endpoint != "" || spec.DNSDomain != "" || len(spec.ServiceCIDRs)+len(spec.ExtraNames) > 0 {
 			return c, problem.New(problem.Invalid, "a generic cluster has no API server; leave out endpoint, service_cidrs, dns_domain and extra_names")
 		}
@@ -110,20 +90,9 @@ func parseEndpoint(text string) (string, error) {
 	return net.JoinHostPort(host, port), nil
 }
 
-// CANames lists what a new cluster comes with.
-func (c *Cluster) CANames() []string {
-	switch {
-	case c.Name == SystemCluster:
-		return []string{ServingCA}
-	case c.Kind == openapi.ClusterKindGeneric:
-		return []string{NodeCA}
-	}
-	return []string{KubernetesCA, EtcdCA, FrontProxyCA, NodeCA, ServiceAccount}
-}
-
 // APIServerNames lists the DNS names and addresses that every API server of the cluster answers to.
-func (c *Cluster) APIServerNames() []string {
-	if c.Kind != openapi.ClusterKindKubernetes {
+func APIServerNames(c *ca.Cluster) []string {
+	if c.Kind != ca.KindKubernetes {
 		return nil
 	}
 	host, _, _ := net.SplitHostPort(c.Endpoint)
@@ -153,19 +122,25 @@ func overlap(name string, list []string) string {
 	return ""
 }
 
-// Admit applies a change to the cluster's admission rules.
-func (c *Cluster) Admit(change openapi.AdmissionChange) (err error) {
-	a := &c.Admission
+// An AdmissionChange sets those of a cluster's admission rules that it gives.
+type AdmissionChange struct {
+	NodeClient, SelfNodeClient, SelfNodeServer ca.Approval
+	SignUsers                                  *bool
+	JoinNames                                  *[]string
+}
+
+// Apply checks the change and makes it.
+func (change AdmissionChange) Apply(a *ca.Admission) (err error) {
 	for _, class := range []struct {
-		name   openapi.Class
-		value  *openapi.Approval
-		wanted openapi.Approval
+		name   ca.Class
+		value  *ca.Approval
+		wanted ca.Approval
 	}{
-		{openapi.ClassNodeClient, &a.Nodeclient, change.Nodeclient},
-		{openapi.ClassSelfNodeClient, &a.Selfnodeclient, change.Selfnodeclient},
-		{openapi.ClassSelfNodeServer, &a.Selfnodeserver, change.Selfnodeserver},
+		{ca.ClassNodeClient, &a.NodeClient, change.NodeClient},
+		{ca.ClassSelfNodeClient, &a.SelfNodeClient, change.SelfNodeClient},
+		{ca.ClassSelfNodeServer, &a.SelfNodeServer, change.SelfNodeServer},
 	} {
-		if *class.value, err = ParseChoice(string(class.name), class.wanted, *class.value, openapi.ApprovalAuto, openapi.ApprovalManual); err != nil {
+		if *class.value, err = ParseChoice(string(class.name), class.wanted, *class.value, ca.ApprovalAuto, ca.ApprovalManual); err != nil {
 			return err
 		}
 	}
@@ -176,17 +151,4 @@ func (c *Cluster) Admit(change openapi.AdmissionChange) (err error) {
 		a.JoinNames, err = ParseNamePatterns("join_names", *change.JoinNames)
 	}
 	return err
-}
-
-// Holds reports whether requests of the class wait for approval.
-func (c *Cluster) Holds(class openapi.Class) bool {
-	switch class {
-	case openapi.ClassNodeClient:
-		return c.Admission.Nodeclient == openapi.ApprovalManual
-	case openapi.ClassSelfNodeClient:
-		return c.Admission.Selfnodeclient == openapi.ApprovalManual
-	case openapi.ClassSelfNodeServer:
-		return c.Admission.Selfnodeserver == openapi.ApprovalManual
-	}
-	return false
 }

@@ -7,88 +7,96 @@ import (
 	"slices"
 	"strings"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
 	"caserver/internal/problem"
-	"caserver/openapi"
 )
 
 // maxAttribute is RFC 5280's bound on a CN, O or OU.
 const maxAttribute = 64
 
-// A wish is the normalised identity that a CSR asks for.
-type wish struct {
+// A Subject is the attributes that profiles give.
+type Subject struct {
+	CommonName    string
+	Organizations []string
+	Unit          string
+}
+
+// requested is the normalised identity that a CSR asks for.
+type requested struct {
 	commonName    string
 	organizations []string
 	names         Names
 }
 
-func readWish(csr *pki.CSR) (w wish, err error) {
+func readRequested(csr *pki.CSR) (asked requested, err error) {
 	switch {
 	case csr.WantsCA:
-		return w, problem.New(problem.CANotAllowed, "the CSR asks for CA:TRUE, and profiles sign only leaves. Remove basicConstraints from the request.")
+		return asked, problem.New(problem.CANotAllowed, "the CSR asks for CA:TRUE, and profiles sign only leaves. Remove basicConstraints from the request.")
 	case len(csr.CommonNames) > 1:
-		return w, problem.New(problem.SubjectNotAllowed, "the CSR has %d CNs (%.80q and %.80q). Keep one, and make the others SANs.", len(csr.CommonNames), csr.CommonNames[0], csr.CommonNames[1])
+		return asked, problem.New(problem.SubjectNotAllowed, "the CSR has %d CNs (%.80q and %.80q). Keep one, and make the others SANs.", len(csr.CommonNames), csr.CommonNames[0], csr.CommonNames[1])
 	case len(csr.OtherNames) > 0:
-		return w, problem.New(problem.NameNotAllowed, "the CSR asks for %s, and profiles give only DNS names, IP addresses and URIs. Remove it from the request.", csr.OtherNames[0])
+		return asked, problem.New(problem.NameNotAllowed, "the CSR asks for %s, and profiles give only DNS names, IP addresses and URIs. Remove it from the request.", csr.OtherNames[0])
 	case len(csr.DNSNames)+len(csr.IPs)+len(csr.URIs) > maxNames || len(csr.Organizations) > maxNames:
-		return w, problem.New(problem.NameNotAllowed, "the CSR asks for more than %d names. Split them over several certificates.", maxNames)
+		return asked, problem.New(problem.NameNotAllowed, "the CSR asks for more than %d names. Split them over several certificates.", maxNames)
 	case len(csr.CommonNames) == 1:
-		w.commonName = strings.TrimSpace(csr.CommonNames[0])
+		asked.commonName = strings.TrimSpace(csr.CommonNames[0])
 	}
-	w.organizations = appendNew(w.organizations, csr.Organizations...)
+	asked.organizations = appendNew(asked.organizations, csr.Organizations...)
 	for _, text := range csr.DNSNames {
 		host, err := pki.ParseHost(text)
 		if err != nil {
-			return w, problem.New(problem.NameNotAllowed, "in the CSR, %v. Correct the SAN.", err)
+			return asked, problem.New(problem.NameNotAllowed, "in the CSR, %v. Correct the SAN.", err)
 		}
-		w.names.add(host)
+		asked.names.add(host)
 	}
-	w.names.IPs = appendNew(w.names.IPs, csr.IPs...)
+	asked.names.IPs = appendNew(asked.names.IPs, csr.IPs...)
 	for _, text := range csr.URIs {
 		uri, err := parseURI(text)
 		if err != nil {
-			return w, problem.New(problem.NameNotAllowed, "in the CSR, %v. Correct the SAN.", err)
+			return asked, problem.New(problem.NameNotAllowed, "in the CSR, %v. Correct the SAN.", err)
 		}
-		w.names.URIs = appendNew(w.names.URIs, uri)
+		asked.names.URIs = appendNew(asked.names.URIs, uri)
 	}
-	return w, nil
+	return asked, nil
 }
 
 // ProposedNode is the new node that a CSR's SANs describe.
-func ProposedNode(name string, roles []string, csr *pki.CSR) (Node, error) {
-	w, err := readWish(csr)
+func ProposedNode(name string, roles []string, csr *pki.CSR) (*ca.Node, error) {
+	asked, err := readRequested(csr)
 	if err != nil {
-		return Node{}, err
+		return nil, err
 	}
-	return NewNode(name, openapi.NodeSpec{Roles: roles, DNSNames: w.names.DNS, IPs: Texts(w.names.IPs)})
+	return NewNode(name, NodeSpec{Roles: roles, DNSNames: asked.names.DNS, IPs: pki.Texts(asked.names.IPs)})
 }
 
 // Identity returns the subject and names of the profile's certificate for a node.
-func (p *Profile) Identity(c *Cluster, n *Node) (openapi.Subject, Names) {
+func Identity(c *ca.Cluster, p *ca.Profile, n *ca.Node) (Subject, Names) {
 	var names Names
-	if p.names == nodeAndAPIServerNames {
-		names.add(c.APIServerNames()...)
+	if p.Names == ca.NodeAndAPIServerNames {
+		names.add(APIServerNames(c)...)
 	}
-	if p.names != noNames {
+	if p.Names != ca.NoNames {
 		names.DNS = appendNew(appendNew(names.DNS, n.DNSNames...), n.ShortNames...)
 		names.IPs = appendNew(names.IPs, n.IPs...)
 	}
-	if p.names == nodeAndLoopbackNames {
+	if p.Names == ca.NodeAndLoopbackNames {
 		names.add("localhost", "127.0.0.1", "::1")
 	}
-	return p.subjectFor(n), names
+	return SubjectFor(p, n), names
 }
 
-func (p *Profile) subjectFor(n *Node) openapi.Subject {
-	subject := openapi.Subject{CommonName: strings.Replace(p.commonName, nodeName, n.Name, 1)}
-	if p.group != "" {
-		subject.Organizations = []string{p.group}
+// SubjectFor returns the subject of the profile's certificate for a node.
+func SubjectFor(p *ca.Profile, n *ca.Node) Subject {
+	subject := Subject{CommonName: strings.Replace(p.CommonName, ca.NodeName, n.Name, 1)}
+	if p.Group != "" {
+		subject.Organizations = []string{p.Group}
 	}
 	fitted := n.Name[:min(len(n.Name), maxAttribute)]
 	switch {
-	case !strings.Contains(p.commonName, nodeName):
+	case !strings.Contains(p.CommonName, ca.NodeName):
 		subject.Unit = fitted
-	case p.commonName == nodeName && fitted != n.Name:
+	case p.CommonName == ca.NodeName && fitted != n.Name:
 		// A cut CN could be another node's name. Only a kubelet's may exceed the bound, as Kubernetes requires.
 		subject.CommonName, subject.Unit = "", fitted
 	}
@@ -96,39 +104,39 @@ func (p *Profile) subjectFor(n *Node) openapi.Subject {
 }
 
 // fromNode takes everything from the node's record. The CSR may ask for part of it.
-func (p *Plan) fromNode(r Request, w wish) error {
+func (p *Plan) fromNode(r Request, asked requested) error {
 	profile, node := r.Profile, r.Node
 	if node == nil {
 		return problem.New(problem.Invalid, "profile %q takes its names from a node's record; say which with node=NAME, or --node on the command line", profile.Name)
 	}
 	if !profile.Serves(node) {
 		return problem.New(problem.RoleNotAllowed, "profile %q is for nodes with role %s, and node %q has: %s. Add the role to the node, or use another profile.",
-			profile.Name, strings.Join(profile.Roles, " or "), node.Name, Summary(node.Roles))
+			profile.Name, strings.Join(profile.Roles, " or "), node.Name, problem.List(node.Roles))
 	}
-	if profile.commonName == nodeName && profile.Name != NodeProfile && reservedSubject(node.Name) {
+	if profile.CommonName == ca.NodeName && profile.Name != ca.NodeProfile && ca.IsReservedSubject(node.Name) {
 		return problem.New(problem.SubjectNotAllowed, "node %q is named like a built-in subject, which it would get as its CN. Rename the node.", node.Name)
 	}
-	if profile.names == nodeNames {
-		if err := r.Cluster.CheckNode(node); err != nil {
+	if profile.Names == ca.NodeNames {
+		if err := checkNotAPIServer(r.Cluster, node); err != nil {
 			return err
 		}
 	}
-	p.subject, p.names = profile.Identity(r.Cluster, node)
+	p.subject, p.names = Identity(r.Cluster, profile, node)
 
 	given := p.names.All()
-	for _, name := range w.names.All() {
+	for _, name := range asked.names.All() {
 		if !slices.Contains(given, name) {
 			return refuseNodeName(r, name, given)
 		}
 	}
-	if w.commonName != "" && !strings.EqualFold(w.commonName, p.subject.CommonName) {
-		if host, _ := pki.ParseHost(w.commonName); !slices.Contains(given, host) {
+	if asked.commonName != "" && !strings.EqualFold(asked.commonName, p.subject.CommonName) {
+		if host, _ := pki.ParseHost(asked.commonName); !slices.Contains(given, host) {
 			return problem.New(problem.SubjectNotAllowed, "the CSR asks for CN %.80q, and profile %q gives node %q CN %q.%s Use that, or an empty subject (-subj /).",
-				w.commonName, profile.Name, node.Name, p.subject.CommonName, commaHint(w.commonName))
+				asked.commonName, profile.Name, node.Name, p.subject.CommonName, commaHint(asked.commonName))
 		}
 	}
-	for _, organization := range w.organizations {
-		if profile.Has(openapi.UsageClient) && organization != profile.group {
+	for _, organization := range asked.organizations {
+		if profile.Has(pki.UsageClient) && organization != profile.Group {
 			return refuseOrganization(profile, organization, p.subject.Organizations, "Remove it, or send an empty subject (-subj /).")
 		}
 	}
@@ -146,22 +154,22 @@ func describeName(name string) string {
 }
 
 func refuseNodeName(r Request, name string, given []string) error {
-	asked := "the CSR asks for " + describeName(name)
-	switch r.Profile.names {
-	case noNames:
-		return problem.New(problem.NameNotAllowed, "%s, and profile %q gives no SANs. Remove them from the request.", asked, r.Profile.Name)
-	case nodeAndAPIServerNames:
+	cause := "the CSR asks for " + describeName(name)
+	switch r.Profile.Names {
+	case ca.NoNames:
+		return problem.New(problem.NameNotAllowed, "%s, and profile %q gives no SANs. Remove them from the request.", cause, r.Profile.Name)
+	case ca.NodeAndAPIServerNames:
 		return problem.New(problem.NameNotAllowed, "%s, which cluster %q does not have. Its API server names on node %q are %s. Add the name to the cluster's extra_names, or to the node.",
-			asked, r.Cluster.Name, r.Node.Name, Summary(given))
+			cause, r.Cluster.Name, r.Node.Name, problem.List(given))
 	}
-	return problem.New(problem.NameNotAllowed, "%s, which node %q does not have. Its names are %s. Add it to the node's dns_names or ips.", asked, r.Node.Name, Summary(given))
+	return problem.New(problem.NameNotAllowed, "%s, which node %q does not have. Its names are %s. Add it to the node's dns_names or ips.", cause, r.Node.Name, problem.List(given))
 }
 
-func refuseOrganization(p *Profile, organization string, allowed []string, remedy string) error {
+func refuseOrganization(p *ca.Profile, organization string, allowed []string, remedy string) error {
 	if organization == "Internet Widgits Pty Ltd" {
 		remedy = "That is openssl's default answer to its prompt; give the subject with -subj."
 	}
-	return problem.New(problem.SubjectNotAllowed, "the CSR asks for O %.80q, which servers read as a group, and profile %q gives: %s. %s", organization, p.Name, Summary(allowed), remedy)
+	return problem.New(problem.SubjectNotAllowed, "the CSR asks for O %.80q, which servers read as a group, and profile %q gives: %s. %s", organization, p.Name, problem.List(allowed), remedy)
 }
 
 func commaHint(commonName string) string {
@@ -171,24 +179,24 @@ func commaHint(commonName string) string {
 	return ""
 }
 
-// fromWish grants what the CSR asks for, if the profile's patterns allow all of it.
-func (p *Plan) fromWish(r Request, w wish) error {
+// fromRequest grants what the CSR asks for, if the profile's patterns allow all of it.
+func (p *Plan) fromRequest(r Request, asked requested) error {
 	profile := r.Profile
-	if profile.Name == UserProfile {
+	if profile.Name == ca.UserProfile {
 		if r.Node != nil {
 			return problem.New(problem.Invalid, "profile %q is for people; leave out node", profile.Name)
 		}
-		w.commonName = cmp.Or(w.commonName, strings.TrimSpace(r.Holder))
+		asked.commonName = cmp.Or(asked.commonName, strings.TrimSpace(r.Holder))
 	}
-	host, _ := pki.ParseHost(w.commonName)
-	p.names = w.names
+	host, _ := pki.ParseHost(asked.commonName)
+	p.names = asked.names
 	names := p.names.All()
-	if len(names) == 0 && w.commonName == "" {
+	if len(names) == 0 && asked.commonName == "" {
 		return problem.New(problem.NameNotAllowed, "the CSR has no CN and no SAN, and profile %q takes its names from the request. Add one, as with -subj /CN=NAME.", profile.Name)
 	}
-	if len(names) == 0 && profile.Has(openapi.UsageServer) {
+	if len(names) == 0 && profile.Has(pki.UsageServer) {
 		if host == "" {
-			return problem.New(problem.NameNotAllowed, "the CSR has no SAN, and its CN %.80q is not a host name, so no client could verify the server.%s Add a SAN.", w.commonName, commaHint(w.commonName))
+			return problem.New(problem.NameNotAllowed, "the CSR has no SAN, and its CN %.80q is not a host name, so no client could verify the server.%s Add a SAN.", asked.commonName, commaHint(asked.commonName))
 		}
 		p.names.add(host)
 		names = []string{host}
@@ -200,20 +208,20 @@ func (p *Plan) fromWish(r Request, w wish) error {
 	}
 
 	switch isName := slices.Contains(names, host); {
-	case w.commonName == "":
+	case asked.commonName == "":
 	case isName && len(host) > maxAttribute:
 		p.warnings = append(p.warnings, "the CN is longer than 64 characters, so the name is only a SAN")
-	case reservedSubject(w.commonName) || reservedSubject(host):
-		return problem.New(problem.SubjectNotAllowed, "CN %.80q is reserved for Kubernetes and the built-in profiles. Choose another name.", w.commonName)
+	case ca.IsReservedSubject(asked.commonName) || ca.IsReservedSubject(host):
+		return problem.New(problem.SubjectNotAllowed, "CN %.80q is reserved for Kubernetes and the built-in profiles. Choose another name.", asked.commonName)
 	case isName:
 		p.subject.CommonName = host
 	default:
-		if err := checkRequestedCommonName(r, w.commonName, host); err != nil {
+		if err := checkRequestedCommonName(r, asked.commonName, host); err != nil {
 			return err
 		}
-		p.subject.CommonName = w.commonName
+		p.subject.CommonName = asked.commonName
 	}
-	return p.grantOrganizations(profile, w.organizations)
+	return p.grantOrganizations(profile, asked.organizations)
 }
 
 func checkRequestedName(r Request, name string) error {
@@ -223,7 +231,7 @@ func checkRequestedName(r Request, name string) error {
 	var patterns []string
 	switch {
 	case pki.IsIP(name):
-		allowed, field, patterns = inRanges(allow.IPRanges, netip.MustParseAddr(name)), "ip_ranges", Texts(allow.IPRanges)
+		allowed, field, patterns = inRanges(allow.IPRanges, netip.MustParseAddr(name)), "ip_ranges", pki.Texts(allow.IPRanges)
 	case strings.Contains(name, ":"):
 		allowed, field, patterns = slices.ContainsFunc(allow.URIs, func(pattern string) bool {
 			prefix, below := strings.CutSuffix(pattern, "*")
@@ -235,19 +243,19 @@ func checkRequestedName(r Request, name string) error {
 		allowed, field, patterns = matchesAny(allow.DNSNames, name), "dns_names", allow.DNSNames
 	}
 	switch {
-	case !allowed && profile.Name == UserProfile:
+	case !allowed && profile.Name == ca.UserProfile:
 		return problem.New(problem.NameNotAllowed, "the CSR asks for %s, and profile %q gives no SANs. Remove them from the request.", describeName(name), profile.Name)
 	case !allowed:
-		return problem.New(problem.NameNotAllowed, "the CSR asks for %s, and profile %q allows: %s. Correct the name, or add it to the profile's allow.%s.", describeName(name), profile.Name, Summary(patterns), field)
+		return problem.New(problem.NameNotAllowed, "the CSR asks for %s, and profile %q allows: %s. Correct the name, or add it to the profile's allow.%s.", describeName(name), profile.Name, problem.List(patterns), field)
 	}
 	return checkUnreserved(r, name)
 }
 
 func checkUnreserved(r Request, name string) error {
-	if other := overlap(name, r.Cluster.APIServerNames()); other != "" {
+	if other := overlap(name, APIServerNames(r.Cluster)); other != "" {
 		return problem.New(problem.NameNotAllowed, "the CSR asks for %s, and %q is a name of cluster %q's API server, which only profile \"apiserver\" gives. Choose another name.", describeName(name), other, r.Cluster.Name)
 	}
-	if other := overlap(name, r.MemberNames); other != "" && slices.Contains(KubeadmCAs, r.Profile.CA) {
+	if other := overlap(name, r.Cluster.MemberNames); other != "" && slices.Contains(ca.KubeadmCAs, r.Profile.CA) {
 		return problem.New(problem.NameNotAllowed, "the CSR asks for %s, and %q belongs to a control-plane or etcd node, which a certificate from CA %q could pose as. Use a profile with roles, or another CA.", describeName(name), other, r.Profile.CA)
 	}
 	return nil
@@ -267,23 +275,23 @@ func checkRequestedCommonName(r Request, commonName, host string) error {
 	allowed := matchesAny(profile.Allow.CommonNames, commonName) || strings.Contains(host, ".") && matchesAny(folded, host)
 	if !allowed || strings.Contains(commonName, "*") && !profile.Wildcards {
 		return problem.New(problem.SubjectNotAllowed, "the CSR asks for CN %.80q, which is not one of its SANs, and profile %q allows: %s.%s Correct it, or add it to the profile's allow.common_names.",
-			commonName, profile.Name, Summary(profile.Allow.CommonNames), commaHint(commonName))
+			commonName, profile.Name, problem.List(profile.Allow.CommonNames), commaHint(commonName))
 	}
-	if host != "" && profile.Has(openapi.UsageServer) {
+	if host != "" && profile.Has(pki.UsageServer) {
 		return checkUnreserved(r, host)
 	}
 	return nil
 }
 
-func (p *Plan) grantOrganizations(profile *Profile, organizations []string) error {
+func (p *Plan) grantOrganizations(profile *ca.Profile, organizations []string) error {
 	for _, organization := range organizations {
 		// kubeadm's groups are administrators, so one is given only where the profile spells it out.
 		allowed := slices.Contains(profile.Allow.Organizations, organization) ||
-			matchesAny(profile.Allow.Organizations, organization) && !reservedSubject(organization) && !strings.HasPrefix(organization, "kubeadm:")
+			matchesAny(profile.Allow.Organizations, organization) && !ca.IsReservedSubject(organization) && !strings.HasPrefix(organization, "kubeadm:")
 		switch {
 		case allowed && CheckText("O", organization, maxAttribute) == nil:
 			p.subject.Organizations = append(p.subject.Organizations, organization)
-		case profile.Has(openapi.UsageClient):
+		case profile.Has(pki.UsageClient):
 			return refuseOrganization(profile, organization, profile.Allow.Organizations, "Remove it, or add it to the profile's allow.organizations.")
 		}
 	}

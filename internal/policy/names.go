@@ -11,9 +11,9 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"caserver/internal/duration"
 	"caserver/internal/pki"
 	"caserver/internal/problem"
-	"caserver/openapi"
 )
 
 // maxNames bounds every list of names, patterns or roles, and the SANs of one certificate.
@@ -28,7 +28,7 @@ type Names struct {
 
 // NamesOf reads the names of a certificate.
 func NamesOf(certificate *x509.Certificate) Names {
-	names := Names{DNS: certificate.DNSNames, URIs: Texts(certificate.URIs)}
+	names := Names{DNS: certificate.DNSNames, URIs: pki.Texts(certificate.URIs)}
 	for _, raw := range certificate.IPAddresses {
 		ip, _ := netip.AddrFromSlice(raw)
 		names.IPs = append(names.IPs, ip.Unmap())
@@ -49,16 +49,7 @@ func (n *Names) add(hosts ...string) {
 
 // All lists the names as text, DNS names first.
 func (n Names) All() []string {
-	return slices.Concat(n.DNS, Texts(n.IPs), n.URIs)
-}
-
-// Texts writes addresses or prefixes as text. The result is never nil.
-func Texts[T interface{ String() string }](values []T) []string {
-	texts := make([]string, len(values))
-	for i, value := range values {
-		texts[i] = value.String()
-	}
-	return texts
+	return slices.Concat(n.DNS, pki.Texts(n.IPs), n.URIs)
 }
 
 func appendNew[T comparable](list []T, values ...T) []T {
@@ -68,18 +59,6 @@ func appendNew[T comparable](list []T, values ...T) []T {
 		}
 	}
 	return list
-}
-
-// Summary joins names for a message, cutting a long list short.
-func Summary(names []string) string {
-	const most = 12
-	switch {
-	case len(names) == 0:
-		return "none"
-	case len(names) > most:
-		return strings.Join(names[:most], ", ") + ", …"
-	}
-	return strings.Join(names, ", ")
 }
 
 // shortForm is the first label of a DNS name with several, or "".
@@ -124,12 +103,12 @@ func ParseLabels(what string, texts []string) ([]string, error) {
 }
 
 // CheckText accepts one line of printable text.
-func CheckText(field, text string, most int) error {
+func CheckText(field, text string, maxLength int) error {
 	if !utf8.ValidString(text) || strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) }) {
 		return problem.New(problem.Invalid, "%s %.60q has a character that cannot be printed; remove it", field, text)
 	}
-	if utf8.RuneCountInString(text) > most {
-		return problem.New(problem.Invalid, "%s %.30q… is longer than %d characters; shorten it", field, text, most)
+	if utf8.RuneCountInString(text) > maxLength {
+		return problem.New(problem.Invalid, "%s %.30q… is longer than %d characters; shorten it", field, text, maxLength)
 	}
 	return nil
 }
@@ -139,7 +118,7 @@ func ParseDuration(field, text string) (time.Duration, error) {
 	if text == "" {
 		return 0, nil
 	}
-	d, err := openapi.ParseDuration(text)
+	d, err := duration.Parse(text)
 	if err != nil {
 		return 0, problem.New(problem.Invalid, "%s: %v", field, err)
 	}

@@ -12,9 +12,10 @@ import (
 	"strings"
 	"time"
 
+	"caserver/internal/ca"
+	"caserver/internal/duration"
 	"caserver/internal/pki"
 	"caserver/internal/problem"
-	"caserver/openapi"
 )
 
 // Backdate is the most by which a certificate starts early, for clocks that run behind.
@@ -22,12 +23,10 @@ const Backdate = 5 * time.Minute
 
 // A Request is all that the decision depends on.
 type Request struct {
-	Cluster *Cluster
-	Profile *Profile
+	Cluster *ca.Cluster
+	Profile *ca.Profile
 	// Node is nil where the request names none.
-	Node *Node
-	// MemberNames are the names and addresses of the cluster's control-plane and etcd nodes.
-	MemberNames []string
+	Node *ca.Node
 	// Issuer is the signing generation's certificate, and then the CAs above it.
 	Issuer []*x509.Certificate
 	CSR    *pki.CSR
@@ -38,28 +37,28 @@ type Request struct {
 
 // A Plan is a certificate that policy allows. Only Decide makes one, and only a Plan can be signed.
 type Plan struct {
-	profile   *Profile
+	profile   *ca.Profile
 	issuer    *x509.Certificate
 	csr       *pki.CSR
 	holder    string
-	subject   openapi.Subject
+	subject   Subject
 	names     Names
 	notBefore time.Time
 	notAfter  time.Time
 	warnings  []string
 }
 
-// Decide builds the certificate from the profile, and refuses any wish of the CSR that it would not fulfil.
+// Decide builds the certificate from the profile, and refuses a CSR that asks for anything else.
 func Decide(r Request) (*Plan, error) {
 	plan := &Plan{profile: r.Profile, issuer: r.Issuer[0], csr: r.CSR}
-	wish, err := readWish(r.CSR)
+	asked, err := readRequested(r.CSR)
 	if err != nil {
 		return nil, err
 	}
 	if r.Profile.ForNodes() {
-		err = plan.fromNode(r, wish)
+		err = plan.fromNode(r, asked)
 	} else {
-		err = plan.fromWish(r, wish)
+		err = plan.fromRequest(r, asked)
 	}
 	if err != nil {
 		return nil, err
@@ -108,11 +107,11 @@ func (p *Plan) setValidity(r Request) error {
 	ttl := cmp.Or(r.TTL, r.Profile.TTL)
 	if ttl > r.Profile.MaxTTL {
 		return problem.New(problem.TTLTooLong, "ttl %s is above profile %q's maximum of %s. Ask for less, or raise the profile's max_ttl.",
-			openapi.FormatDuration(ttl), r.Profile.Name, openapi.FormatDuration(r.Profile.MaxTTL))
+			duration.Format(ttl), r.Profile.Name, duration.Format(r.Profile.MaxTTL))
 	}
 	now := r.Now.UTC().Truncate(time.Second)
 	p.notAfter = now.Add(ttl)
-	if end := ChainEnd(r.Issuer); !end.After(now) {
+	if end := pki.ChainEnd(r.Issuer); !end.After(now) {
 		return problem.New(problem.CAUnusable, "CA %q expired on %s. Renew or replace it: caserver ca rotate %s --cluster %s",
 			r.Profile.CA, end.Format(time.RFC3339), r.Profile.CA, r.Cluster.Name)
 	} else if end.Before(p.notAfter) {
@@ -122,17 +121,6 @@ func (p *Plan) setValidity(r Request) error {
 	// A kubelet renews at a fraction of notBefore..notAfter, so a short certificate must not start long ago.
 	p.notBefore = now.Add(-min(Backdate, p.notAfter.Sub(now)/10).Truncate(time.Second))
 	return nil
-}
-
-// ChainEnd is when the first certificate of a chain expires.
-func ChainEnd(chain []*x509.Certificate) time.Time {
-	end := chain[0].NotAfter
-	for _, certificate := range chain[1:] {
-		if certificate.NotAfter.Before(end) {
-			end = certificate.NotAfter
-		}
-	}
-	return end
 }
 
 // Holder is who the certificate belongs to.
@@ -158,16 +146,11 @@ func SearchNames(commonName string, names []string) []string {
 	return folded
 }
 
-// Describe returns the plan as the API shows it.
-func (p *Plan) Describe() *openapi.Plan {
-	return &openapi.Plan{
-		CA: p.profile.CA, Holder: p.holder, Subject: p.subject, Usages: p.profile.Usages,
-		DNSNames: p.names.DNS, IPs: Texts(p.names.IPs), URIs: p.names.URIs, NotBefore: p.notBefore, NotAfter: p.notAfter,
-	}
-}
+// Profile is the one that the certificate is of.
+func (p *Plan) Profile() *ca.Profile { return p.profile }
 
-// Prove checks that the requester has the key.
-func (p *Plan) Prove() error { return p.csr.Prove() }
+// Identity is the certificate's subject and SANs.
+func (p *Plan) Identity() (Subject, Names) { return p.subject, p.names }
 
 // Template returns the arguments of x509.CreateCertificate.
 func (p *Plan) Template(serial pki.Serial) (template, issuer *x509.Certificate, key crypto.PublicKey) {
@@ -188,7 +171,7 @@ func (p *Plan) Template(serial pki.Serial) (template, issuer *x509.Certificate, 
 	add(pkix.AttributeTypeAndValue{Type: pki.OIDUnit, Value: p.subject.Unit})
 	add(pkix.AttributeTypeAndValue{Type: pki.OIDCommonName, Value: p.subject.CommonName})
 	// Only a server's key ever enciphers, and RFC 5280 4.2.1.12 does not list that use for clientAuth.
-	if _, ok := p.csr.PublicKey.(*rsa.PublicKey); ok && slices.Contains(p.profile.Usages, openapi.UsageServer) {
+	if _, ok := p.csr.PublicKey.(*rsa.PublicKey); ok && slices.Contains(p.profile.Usages, pki.UsageServer) {
 		template.KeyUsage |= x509.KeyUsageKeyEncipherment
 	}
 	for _, usage := range p.profile.Usages {

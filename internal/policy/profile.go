@@ -3,156 +3,130 @@ package policy
 import (
 	"cmp"
 	"fmt"
-	"net/netip"
 	"net/url"
 	"slices"
 	"strings"
-	"time"
 
+	"caserver/internal/ca"
+	"caserver/internal/pki"
 	"caserver/internal/problem"
-	"caserver/openapi"
 )
 
-// A Profile says what its certificates look like and who may hold them.
-type Profile struct {
-	Name     string
-	BuiltIn  bool
-	CA       string
-	Usages   []openapi.Usage
-	TTL      time.Duration
-	MaxTTL   time.Duration
-	Approval openapi.Approval
-	// Roles is empty where names come from the request, and for the node profile, which is every node's.
-	Roles     []string
-	Allow     Allow
-	Wildcards bool
-	// TokenOnly keeps a certificate from obtaining this profile, so that it never renews itself.
-	TokenOnly bool
-
-	commonName string
-	group      string
-	names      nameSource
+// A ProfileSpec describes a custom profile, or changes to a built-in one, in an admin's own words.
+type ProfileSpec struct {
+	CA          string
+	Usages      []pki.Usage
+	Roles       []string
+	Allow       AllowSpec
+	Wildcards   bool
+	Approval    ca.Approval
+	TTL, MaxTTL string
 }
 
-// Allow holds the patterns of a profile that takes its names from the request.
-type Allow struct {
-	CommonNames   []string
-	DNSNames      []string
-	IPRanges      []netip.Prefix
-	Organizations []string
-	URIs          []string
-}
+// An AllowSpec is the text of a ca.Allow.
+type AllowSpec struct{ CommonNames, DNSNames, IPRanges, Organizations, URIs []string }
 
-var everyAddress = []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0")}
-
-// ForNodes reports whether the profile takes its subject and names from a node's record.
-func (p *Profile) ForNodes() bool { return p.names != requestNames }
-
-// Serves reports whether the profile is one of the node's.
-func (p *Profile) Serves(n *Node) bool {
-	return p.ForNodes() && (len(p.Roles) == 0 || n.Has(p.Roles...))
-}
-
-// Has reports whether the profile gives the usage.
-func (p *Profile) Has(usage openapi.Usage) bool { return slices.Contains(p.Usages, usage) }
-
-// NewProfile checks a custom profile, or a change to a built-in one.
-func NewProfile(c *Cluster, name string, spec openapi.ProfileSpec) (*Profile, error) {
-	name, err := ParseLabel("profile", name)
-	if err != nil {
-		return nil, err
-	}
-	p := &Profile{Name: name, TTL: defaultTTL, MaxTTL: longestTTL}
-	provided := c.BuiltIns()
-	if i := slices.IndexFunc(provided, func(p *Profile) bool { return p.Name == name }); i >= 0 {
-		p = provided[i]
-		err = p.adjust(spec)
-	} else if name != ServingProfile && slices.ContainsFunc(builtIns, func(p Profile) bool { return p.Name == name }) {
-		err = problem.New(problem.Invalid, "%q is the name of a Kubernetes cluster's built-in profile; choose another", name)
-	} else {
-		err = p.define(spec)
-	}
-	if err != nil {
-		return nil, err
-	}
-	if p.Approval, err = ParseChoice("approval", spec.Approval, openapi.ApprovalAuto, openapi.ApprovalAuto, openapi.ApprovalManual); err != nil {
-		return nil, err
-	}
-	return p, p.setLifetime(spec)
-}
-
-func (p *Profile) adjust(spec openapi.ProfileSpec) (err error) {
-	allow := spec.Allow
-	if spec.CA != "" && spec.CA != p.CA || spec.Usages != nil && !slices.Equal(spec.Usages, p.Usages) || spec.Roles != nil && !slices.Equal(spec.Roles, p.Roles) ||
-		spec.Wildcards || len(allow.CommonNames)+len(allow.DNSNames)+len(allow.IPRanges)+len(allow.URIs) > 0 || len(allow.Organizations) > 0 && p.Name != UserProfile {
-		return problem.New(problem.Invalid, "profile %q is built in: only ttl, max_ttl and approval can change, and for %q allow.organizations. Define a custom profile for anything else.", p.Name, UserProfile)
-	}
-	p.Allow.Organizations, err = parseSubjectPatterns("allow.organizations", allow.Organizations)
-	return err
-}
-
-func (p *Profile) define(spec openapi.ProfileSpec) (err error) {
-	if spec.CA == "" {
-		return problem.New(problem.Invalid, "%q is not a built-in profile, so it needs ca: the name of the CA that signs for it", p.Name)
-	}
-	if p.CA, err = ParseLabel("CA", spec.CA); err != nil {
-		return err
-	}
-	if p.CA == NodeCA || p.CA == ServiceAccount {
-		return problem.New(problem.Invalid, "%q cannot sign for a custom profile. Create a CA for it.", p.CA)
+// ParseProfile normalises a description, and refuses only what cannot be read. It leaves Custom unset.
+func ParseProfile(spec ProfileSpec) (s ca.ProfileSettings, err error) {
+	s.Wildcards = spec.Wildcards
+	if spec.CA != "" {
+		if s.CA, err = ParseLabel("CA", spec.CA); err != nil {
+			return s, err
+		}
 	}
 	for _, text := range spec.Usages {
-		usage, err := ParseChoice("usage", cmp.Or(text, `""`), "", both...)
+		usage, err := ParseChoice("usage", cmp.Or(text, `""`), "", pki.UsageServer, pki.UsageClient)
 		if err != nil {
-			return err
+			return s, err
 		}
-		p.Usages = appendNew(p.Usages, usage)
+		s.Usages = appendNew(s.Usages, usage)
 	}
-	if len(p.Usages) == 0 {
-		return problem.New(problem.Invalid, `usages is required: ["server"], ["client"] or both`)
+	if s.Roles, err = ParseLabels("role", spec.Roles); err != nil {
+		return s, err
 	}
-	if p.Roles, err = ParseLabels("role", spec.Roles); err != nil {
-		return err
+	if s.Allow, err = parseAllow(spec.Allow); err != nil {
+		return s, err
 	}
-	if p.Allow, err = parseAllow(spec.Allow); err != nil {
-		return err
+	if s.Approval, err = ParseChoice("approval", spec.Approval, ca.ApprovalAuto, ca.ApprovalAuto, ca.ApprovalManual); err != nil {
+		return s, err
 	}
-	p.Wildcards = spec.Wildcards
-	patterns := len(p.Allow.CommonNames) + len(p.Allow.DNSNames) + len(p.Allow.IPRanges) + len(p.Allow.URIs)
+	if s.TTL, err = ParseDuration("ttl", spec.TTL); err != nil {
+		return s, err
+	}
+	s.MaxTTL, err = ParseDuration("max_ttl", spec.MaxTTL)
+	return s, err
+}
+
+// NewProfile checks a description of a cluster's profile, and returns the settings to store.
+func NewProfile(c *ca.Cluster, name string, spec ProfileSpec) (ca.ProfileSettings, error) {
+	s, err := ParseProfile(spec)
+	if err != nil {
+		return s, err
+	}
+	existing, missing := c.Profile(name)
+	s.Custom = missing != nil || !existing.BuiltIn
 	switch {
-	case len(p.Roles) > 0 && (patterns+len(p.Allow.Organizations) > 0 || p.Wildcards):
-		return problem.New(problem.Invalid, "a profile with roles takes its names from the node; leave out either roles, or allow and wildcards")
-	case len(p.Roles) > 0:
-		p.commonName, p.names = nodeName, nodeNames
-	case patterns == 0:
-		return problem.New(problem.Invalid, "the profile would allow no name; give roles, or allow with common_names, dns_names, ip_ranges or uris")
+	case missing != nil && ca.IsBuiltIn(name) && name != ca.ServingProfile:
+		err = problem.New(problem.Invalid, "%q is the name of a Kubernetes cluster's built-in profile; choose another", name)
+	case s.Custom:
+		err = checkCustom(name, s)
 	default:
-		p.names = requestNames
+		err = checkAdjustment(existing, s)
 	}
-	return nil
-}
-
-func (p *Profile) setLifetime(spec openapi.ProfileSpec) error {
-	ttl, err := ParseDuration("ttl", spec.TTL)
 	if err != nil {
-		return err
+		return s, err
 	}
-	longest, err := ParseDuration("max_ttl", spec.MaxTTL)
-	if err != nil {
-		return err
-	}
-	p.MaxTTL = cmp.Or(longest, ttl, p.MaxTTL)
-	p.TTL = cmp.Or(ttl, min(p.TTL, p.MaxTTL))
-	switch {
-	case p.MaxTTL > longestTTL:
-		return problem.New(problem.TTLTooLong, "a certificate lasts 365d at most; shorten ttl and max_ttl")
+	switch p := c.NewProfile(name, s); {
+	case p.MaxTTL > ca.MaxLeafTTL:
+		return s, problem.New(problem.TTLTooLong, "a certificate lasts 365d at most; shorten ttl and max_ttl")
 	case p.TTL > p.MaxTTL:
-		return problem.New(problem.Invalid, "ttl is longer than max_ttl; shorten the one or raise the other")
+		return s, problem.New(problem.Invalid, "ttl is longer than max_ttl; shorten the one or raise the other")
+	}
+	return s, cmp.Or(checkSubjectPatterns("allow.common_names", s.Allow.CommonNames), checkSubjectPatterns("allow.organizations", s.Allow.Organizations))
+}
+
+func allowsNames(a ca.Allow) bool {
+	return len(a.CommonNames)+len(a.DNSNames)+len(a.IPRanges)+len(a.URIs) > 0
+}
+
+// checkAdjustment lets the fixed parts of a built-in profile be repeated, so that what GET gives can be put back.
+func checkAdjustment(p *ca.Profile, s ca.ProfileSettings) error {
+	otherCA := s.CA != "" && s.CA != p.CA
+	otherUsages := s.Usages != nil && !slices.Equal(s.Usages, p.Usages)
+	otherRoles := s.Roles != nil && !slices.Equal(s.Roles, p.Roles)
+	otherNames := s.Wildcards || allowsNames(s.Allow)
+	otherGroups := len(s.Allow.Organizations) > 0 && p.Name != ca.UserProfile
+	if otherCA || otherUsages || otherRoles || otherNames || otherGroups {
+		return problem.New(problem.Invalid, "profile %q is built in: only ttl, max_ttl and approval can change, and for %q allow.organizations. Define a custom profile for anything else.", p.Name, ca.UserProfile)
 	}
 	return nil
 }
 
-func parseAllow(spec openapi.Allow) (a Allow, err error) {
+func checkCustom(name string, s ca.ProfileSettings) error {
+	hasPatterns := allowsNames(s.Allow) || len(s.Allow.Organizations) > 0 || s.Wildcards
+	switch {
+	case s.CA == "":
+		return problem.New(problem.Invalid, "%q is not a built-in profile, so it needs ca: the name of the CA that signs for it", name)
+	case s.CA == ca.NodeCA || s.CA == ca.ServiceAccount:
+		return problem.New(problem.Invalid, "%q cannot sign for a custom profile. Create a CA for it.", s.CA)
+	case len(s.Usages) == 0:
+		return problem.New(problem.Invalid, `usages is required: ["server"], ["client"] or both`)
+	case len(s.Roles) > 0 && hasPatterns:
+		return problem.New(problem.Invalid, "a profile with roles takes its names from the node; leave out either roles, or allow and wildcards")
+	case len(s.Roles) == 0 && !allowsNames(s.Allow):
+		return problem.New(problem.Invalid, "the profile would allow no name; give roles, or allow with common_names, dns_names, ip_ranges or uris")
+	}
+	return nil
+}
+
+func checkSubjectPatterns(field string, patterns []string) error {
+	if i := slices.IndexFunc(patterns, ca.IsReservedSubject); i >= 0 {
+		return problem.New(problem.Invalid, "%s: %.80q is reserved for Kubernetes and the built-in profiles; choose another name and bind it with RBAC", field, patterns[i])
+	}
+	return nil
+}
+
+func parseAllow(spec AllowSpec) (a ca.Allow, err error) {
 	if a.CommonNames, err = parseSubjectPatterns("allow.common_names", spec.CommonNames); err != nil {
 		return a, err
 	}
@@ -183,9 +157,6 @@ func parseSubjectPatterns(field string, texts []string) ([]string, error) {
 		if text == "" {
 			return "", fmt.Errorf("an entry is empty")
 		}
-		if reservedSubject(text) {
-			return "", fmt.Errorf("%.80q is reserved for Kubernetes and the built-in profiles; choose another name and bind it with RBAC", text)
-		}
 		return text, CheckText("the entry", text, 253)
 	})
 }
@@ -199,20 +170,4 @@ func parseURI(text string) (string, error) {
 	}
 	uri.Host = strings.ToLower(uri.Host)
 	return uri.String(), nil
-}
-
-// Describe returns the profile as the API shows it.
-func (p *Profile) Describe() openapi.Profile {
-	described := openapi.Profile{
-		Name: p.Name, BuiltIn: p.BuiltIn, CA: p.CA, Usages: p.Usages, Approval: p.Approval, Roles: p.Roles, Wildcards: p.Wildcards,
-		TTL: openapi.FormatDuration(p.TTL), MaxTTL: openapi.FormatDuration(p.MaxTTL),
-		Allow: openapi.Allow{Organizations: p.Allow.Organizations},
-	}
-	if p.ForNodes() {
-		described.Subject = p.subjectFor(&Node{Name: "NODE"})
-	} else if p.Name != UserProfile {
-		described.Allow.CommonNames, described.Allow.DNSNames, described.Allow.URIs = p.Allow.CommonNames, p.Allow.DNSNames, p.Allow.URIs
-		described.Allow.IPRanges = Texts(p.Allow.IPRanges)
-	}
-	return described
 }

@@ -5,6 +5,7 @@ package problem
 import (
 	"errors"
 	"fmt"
+	"strings"
 )
 
 // A Code is the stable name of a cause. The HTTP status of each is chosen at the edge.
@@ -41,7 +42,7 @@ const (
 	CAInvalid         Code = "ca_invalid"
 
 	NameTaken        Code = "name_taken"
-	NodeCutOff       Code = "node_cut_off"
+	NodeRevoked      Code = "node_cut_off"
 	RenewalBlocked   Code = "renewal_blocked"
 	RequesterRefused Code = "requester_refused"
 	TokenSpent       Code = "token_spent"
@@ -82,4 +83,16 @@ func CodeOf(err error) Code {
 func IsRefusal(err error) bool {
 	code := CodeOf(err)
 	return code != "" && code != Internal && code != Unavailable && code != Overloaded
+}
+
+// List joins names for a message, cutting a long list short.
+func List(names []string) string {
+	const maxShown = 12
+	switch {
+	case len(names) == 0:
+		return "none"
+	case len(names) > maxShown:
+		return strings.Join(names[:maxShown], ", ") + ", …"
+	}
+	return strings.Join(names, ", ")
 }

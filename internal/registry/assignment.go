@@ -3,71 +3,86 @@ package registry
 import (
 	"context"
 	"slices"
-	"strconv"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
 	"caserver/internal/policy"
-	"caserver/internal/store"
-	"caserver/openapi"
 )
 
-// Assignment derives all that a node should hold and trust now. It fails unless it can confirm the credential.
-func (r *Registry) Assignment(ctx context.Context, by store.Remembered, cluster, node string) (*openapi.Assignment, error) {
-	duties, err := r.Store.Duties(ctx, by, cluster, node)
+// An Assignment is all that a node should hold and trust now.
+type Assignment struct {
+	Cluster  *ca.Cluster
+	Node     *ca.Node
+	Profiles []AssignedProfile
+	CAs      []AssignedCA
+	// ServiceAccount is nil for a node that does not hold those keys.
+	ServiceAccount *ca.CA
+	// Trust verifies the service's HTTPS certificate. It is nil where that is an operator's.
+	Trust *ca.CA
+	// Peers are the other control-plane and etcd nodes, for a node that is one.
+	Peers []*ca.Node
+	// Revoked lists the node's certificates that are revoked and have not expired.
+	Revoked []pki.Serial
+	// HealthWanted says that another member waits for this node's report before it restarts.
+	HealthWanted bool
+	PollSeconds  int
+}
+
+// An AssignedProfile has what the profile's certificate says for the node.
+type AssignedProfile struct {
+	*ca.Profile
+	Subject policy.Subject
+	SANs    policy.Names
+}
+
+// An AssignedCA signs some of the node's profiles.
+type AssignedCA struct {
+	*ca.CA
+	CRLVersion int64
+}
+
+// Assignment derives a node's assignment from its record.
+func (r *Registry) Assignment(ctx context.Context, cluster, node string) (*Assignment, error) {
+	state, err := r.Store.AssignmentState(ctx, cluster, node)
 	if err != nil {
 		return nil, err
 	}
-	c, n := duties.Cluster, duties.Node
-	if err := store.CheckAdmitted(c, node, n); err != nil {
+	c, n := state.Cluster, state.Node
+	if err := c.CheckActive(node, n); err != nil {
 		return nil, err
 	}
-	a := &openapi.Assignment{
-		Cluster: c.Name, Endpoint: c.Endpoint, Node: n.Name, Roles: append([]string{}, n.Roles...), IPs: policy.Texts(n.IPs),
-		Revoked: store.Map(duties.Revoked, func(serial []byte) string { return pki.Serial(serial).String() }), HealthWanted: duties.HealthWanted,
-	}
-	urgent := false
-	for _, ca := range c.CAs {
-		active, err := ca.Active()
-		if err != nil {
+	a := &Assignment{Cluster: c, Node: n, Revoked: state.Revoked, HealthWanted: state.HealthWanted}
+	rotating := false
+	for _, authority := range c.CAs {
+		if _, err := authority.Active(); err != nil {
 			// A CA that waits for its outside root has nothing to hand out yet.
 			continue
 		}
-		before := len(a.Profiles)
-		a.Profiles = append(a.Profiles, assignedProfiles(c, n, ca.Name)...)
-		switch {
-		case ca.Name == policy.ServiceAccount && n.Has(policy.ServiceAccountRoles...):
-			a.ServiceAccount = &openapi.AssignedKeys{PublicKeys: string(ca.Bundle()), SigningKeyID: active.Fingerprint()}
-		case len(a.Profiles) > before:
-			a.CAs = append(a.CAs, openapi.AssignedCA{
-				Name: ca.Name, Bundle: string(ca.Bundle()), CRLVersion: strconv.FormatInt(duties.CRLVersions[ca.ID], 10), Rotating: ca.Rotation.Running(),
-			})
+		switch profiles := assignedProfiles(c, n, authority.Name); {
+		case authority.Name == ca.ServiceAccount && n.Has(ca.ServiceAccountRoles...):
+			a.ServiceAccount = authority
+		case len(profiles) > 0:
+			a.Profiles, a.CAs = append(a.Profiles, profiles...), append(a.CAs, AssignedCA{authority, state.CRLVersions[authority.ID]})
 		default:
 			continue
 		}
-		urgent = urgent || ca.Rotation.Running() && ca.Rotation.Phase != openapi.PhasePending
+		rotating = rotating || authority.Rotation.Running() && authority.Rotation.Phase != ca.PhasePending
 	}
 	if r.OwnHTTPS {
-		a.Trust = string(duties.System.CAs[0].Bundle())
+		a.Trust = state.System.CAs[0]
 	}
 	if n.IsMember() {
-		for _, m := range c.Members {
-			if m.ID != n.ID && !m.CutOff {
-				a.Peers = append(a.Peers, openapi.Peer{Name: m.Name, Roles: m.Roles, IPs: policy.Texts(m.IPs)})
-			}
-		}
+		a.Peers = slices.DeleteFunc(slices.Clone(c.Members), func(m *ca.Node) bool { return m.ID == n.ID || m.Revoked })
 	}
-	a.PollSeconds = r.pollSeconds(n, urgent)
+	a.PollSeconds = r.pollSeconds(n, rotating)
 	return a, nil
 }
 
-func assignedProfiles(c *store.Cluster, n *store.Node, ca string) (assigned []openapi.AssignedProfile) {
+func assignedProfiles(c *ca.Cluster, n *ca.Node, caName string) (assigned []AssignedProfile) {
 	for _, p := range c.Profiles {
-		if p.CA == ca && p.Serves(&n.Node) {
-			subject, names := p.Identity(&c.Cluster, &n.Node)
-			assigned = append(assigned, openapi.AssignedProfile{
-				Name: p.Name, CA: p.CA, Usages: slices.Clone(p.Usages), Subject: subject, DNSNames: names.DNS, IPs: policy.Texts(names.IPs),
-				TTL: openapi.FormatDuration(p.TTL), TokenOnly: p.TokenOnly,
-			})
+		if p.CA == caName && p.Serves(n) {
+			subject, names := policy.Identity(c, p, n)
+			assigned = append(assigned, AssignedProfile{p, subject, names})
 		}
 	}
 	return assigned
@@ -75,7 +90,7 @@ func assignedProfiles(c *store.Cluster, n *store.Node, ca string) (assigned []op
 
 // pollSeconds spreads the agents so that together they ask about 20 times a second. The few nodes that
 // others wait for ask more often.
-func (r *Registry) pollSeconds(n *store.Node, rotating bool) int {
+func (r *Registry) pollSeconds(n *ca.Node, rotating bool) int {
 	const pollsPerSecond, slowest, slowestMember = 20, 240, 15
 	seconds := min(int(r.agents.Load()/pollsPerSecond), slowest)
 	if n.IsMember() {

@@ -5,15 +5,37 @@ import (
 	"fmt"
 	"slices"
 
+	"caserver/internal/ca"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
 	"caserver/internal/store"
-	"caserver/openapi"
 )
+
+// A LeaseRequest asks for the right to restart a service, or gives it back.
+type LeaseRequest struct {
+	// Healthy, on release, says that the program came back.
+	Healthy bool
+	// Recheck asks for new proof of the other members before a lease that was kept is used again.
+	Recheck bool
+	Release bool
+	// SeenHealthy names members that the caller has itself found healthy.
+	SeenHealthy []string
+	Service     string
+}
+
+// A Lease is the answer to a LeaseRequest.
+type Lease struct {
+	// Detail says why it is not granted.
+	Detail  string
+	Granted bool
+	Holder  string
+	// WaitingFor names the members that are not known to be healthy.
+	WaitingFor []string
+}
 
 // Lease lets a node restart a service once every other member is known to be healthy, or takes the lease
 // back. Time alone never grants or ends a lease: a holder that is silent may be a member that is down.
-func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node string, request openapi.LeaseRequest) (*openapi.Lease, error) {
+func (r *Registry) Lease(ctx context.Context, by ca.Actor, cluster, node string, request LeaseRequest) (*Lease, error) {
 	service, err := policy.ParseLabel("service", request.Service)
 	if err != nil {
 		return nil, err
@@ -21,13 +43,13 @@ func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node stri
 	if service == kubeletService {
 		return r.waveLease(ctx, by, cluster, node, request)
 	}
-	answer := &openapi.Lease{}
-	err = r.Store.ChangeNode(ctx, by, cluster, node, func(tx *store.Tx, c *store.Cluster, n *store.Node) error {
+	answer := &Lease{}
+	err = r.Store.ChangeNode(ctx, by, cluster, node, func(tx *store.Tx, c *ca.Cluster, n *ca.Node) error {
 		lease, err := tx.Lease(ctx, service)
 		if err != nil {
 			return err
 		}
-		live := lease != nil && (lease.Granted || tx.Now.Sub(lease.AskedAt) < store.ClaimLapse)
+		live := lease != nil && (lease.Granted || tx.Now.Sub(lease.AskedAt) < store.ClaimTimeout)
 		switch {
 		case request.Release && (lease == nil || lease.Node != node):
 			return nil
@@ -44,7 +66,7 @@ func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node stri
 		case live && lease.Node != node:
 			answer.Holder, answer.Detail = lease.Node, fmt.Sprintf("node %q has the lease of %s", lease.Node, service)
 			return nil
-		case live && lease.Granted && request.Recheck && tx.Now.Sub(lease.AskedAt) > store.ClaimLapse:
+		case live && lease.Granted && request.Recheck && tx.Now.Sub(lease.AskedAt) > store.ClaimTimeout:
 			live = false
 		case live && lease.Granted:
 			answer.Holder, answer.Granted = node, true
@@ -57,7 +79,7 @@ func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node stri
 		// What the caller saw before its claim may predate another's restart, so it counts from the second call.
 		answer.Holder, answer.WaitingFor = node, slices.DeleteFunc(unproven, func(member string) bool { return live && slices.Contains(request.SeenHealthy, member) })
 		if len(answer.WaitingFor) > 0 {
-			answer.Detail = fmt.Sprintf("%s is not known to be healthy on: %s. Delete any node that has left for good.", service, policy.Summary(answer.WaitingFor))
+			answer.Detail = fmt.Sprintf("%s is not known to be healthy on: %s. Delete any node that has left for good.", service, problem.List(answer.WaitingFor))
 			return nil
 		}
 		answer.Granted = true
@@ -70,18 +92,18 @@ func (r *Registry) Lease(ctx context.Context, by store.Actor, cluster, node stri
 // leaseRoles says who may hold the lease of each of kubeadm's programs. An etcd member may hold that of the API
 // servers, to keep them all up while it restarts.
 var leaseRoles = map[string][]string{
-	"etcd":         {openapi.Etcd},
-	"apiserver":    {openapi.ControlPlane, openapi.Etcd},
-	kubeletService: {openapi.ControlPlane, openapi.Worker},
+	"etcd":         {ca.Etcd},
+	"apiserver":    {ca.ControlPlane, ca.Etcd},
+	kubeletService: {ca.ControlPlane, ca.Worker},
 }
 
 // checkRuns keeps a node from holding the lease of a program that others run, which would stop their renewals.
-func checkRuns(c *store.Cluster, n *store.Node, service string) error {
-	if err := store.CheckAdmitted(c, n.Name, n); err != nil {
+func checkRuns(c *ca.Cluster, n *ca.Node, service string) error {
+	if err := c.CheckActive(n.Name, n); err != nil {
 		return err
 	}
 	roles := leaseRoles[service]
-	if !n.Has(roles...) && slices.ContainsFunc(c.Members, func(m *store.Node) bool { return m.Has(roles...) }) {
+	if !n.Has(roles...) && slices.ContainsFunc(c.Members, func(m *ca.Node) bool { return m.Has(roles...) }) {
 		return problem.New(problem.RoleNotAllowed, "node %q does not run %s, so it cannot hold the lease of those that do. Give it the role, or name its service otherwise.", n.Name, service)
 	}
 	return nil

@@ -10,12 +10,12 @@ import (
 	"sync"
 
 	"caserver/internal/access"
+	"caserver/internal/ca"
 	"caserver/internal/pki"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
 	"caserver/internal/signer"
 	"caserver/internal/store"
-	"caserver/openapi"
 )
 
 // Service is safe for concurrent use.
@@ -23,26 +23,49 @@ type Service struct {
 	Store  *store.Store
 	Signer *signer.Signer
 
-	lists sync.Map
+	// crls has a *cachedCRL for each crlKey.
+	crls sync.Map
+}
+
+// A Selection names certificates by exactly one of Certificate, Holder and Key. Cluster, and with Holder also
+// Profile, narrow it.
+type Selection struct {
+	// Certificate is PEM.
+	Certificate string
+	Cluster     string
+	Holder      string
+	// Key is a public key, a certificate, a CSR or a key's hash.
+	Key     string
+	Profile string
+	Reason  string
+}
+
+// A Result says what a revocation has ended.
+type Result struct {
+	Revoked        []pki.Serial
+	AlreadyRevoked int
+	TokensRevoked  int
+	// Warnings say who will go on accepting the certificates.
+	Warnings []string
 }
 
 // Certificate revokes one serial.
-func (s *Service) Certificate(ctx context.Context, caller *access.Caller, serial string, request openapi.RevokeRequest) (*openapi.Revocation, error) {
+func (s *Service) Certificate(ctx context.Context, caller *access.Caller, serial, reason string) (*Result, error) {
 	certificate, err := caller.FindCertificate(ctx, &s.Store.Reader, serial)
 	if err != nil {
 		return nil, err
 	}
-	return s.bySerial(ctx, caller, certificate, request.Reason)
+	return s.bySerial(ctx, caller, certificate, reason)
 }
 
-func (s *Service) bySerial(ctx context.Context, caller *access.Caller, certificate *store.Certificate, reason string) (*openapi.Revocation, error) {
+func (s *Service) bySerial(ctx context.Context, caller *access.Caller, certificate *ca.Certificate, reason string) (*Result, error) {
 	return s.revoke(ctx, caller, certificate.Cluster, reason, func(tx *store.Tx, reason pki.Reason) ([]store.Revoked, error) {
 		return tx.RevokeSerial(ctx, certificate.Serial, reason)
 	})
 }
 
 // Selection revokes by certificate file, by holder or by key.
-func (s *Service) Selection(ctx context.Context, caller *access.Caller, sel openapi.RevokeSelection) (*openapi.Revocation, error) {
+func (s *Service) Selection(ctx context.Context, caller *access.Caller, sel Selection) (*Result, error) {
 	given := slices.DeleteFunc([]string{sel.Certificate, sel.Holder, sel.Key}, func(text string) bool { return text == "" })
 	if len(given) != 1 || sel.Profile != "" && sel.Holder == "" {
 		return nil, problem.New(problem.Invalid, "give exactly one of certificate, holder and key; profile goes only with holder")
@@ -76,7 +99,7 @@ func (s *Service) Selection(ctx context.Context, caller *access.Caller, sel open
 	return s.bySerial(ctx, caller, certificate, sel.Reason)
 }
 
-func (s *Service) byHolder(ctx context.Context, caller *access.Caller, sel openapi.RevokeSelection) (*openapi.Revocation, error) {
+func (s *Service) byHolder(ctx context.Context, caller *access.Caller, sel Selection) (*Result, error) {
 	if caller.Cluster == "" {
 		return nil, problem.New(problem.Invalid, "a holder belongs to a cluster; give cluster")
 	}
@@ -98,7 +121,7 @@ func (s *Service) byHolder(ctx context.Context, caller *access.Caller, sel opena
 	})
 }
 
-func (s *Service) byKey(ctx context.Context, caller *access.Caller, sel openapi.RevokeSelection) (*openapi.Revocation, error) {
+func (s *Service) byKey(ctx context.Context, caller *access.Caller, sel Selection) (*Result, error) {
 	hash, isDigest := pki.ParseDigest(sel.Key)
 	if !isDigest {
 		keys, err := pki.ParsePublicKeys([]byte(sel.Key))
@@ -119,41 +142,41 @@ func (s *Service) byKey(ctx context.Context, caller *access.Caller, sel openapi.
 	})
 }
 
-// Node cuts a node off: its certificates and tokens end, and it gets no more until it is readmitted.
-func (s *Service) Node(ctx context.Context, by store.Actor, cluster, node string, request openapi.RevokeRequest) (result *openapi.Revocation, err error) {
-	reason, err := parseReason(request.Reason)
+// Node revokes a node: its certificates and tokens end, and it gets no more until it is readmitted.
+func (s *Service) Node(ctx context.Context, by ca.Actor, cluster, node, reasonText string) (result *Result, err error) {
+	reason, err := parseReason(reasonText)
 	if err != nil {
 		return nil, err
 	}
-	err = s.Store.ChangeNode(ctx, by, cluster, node, func(tx *store.Tx, c *store.Cluster, n *store.Node) error {
-		result, err = cutOff(ctx, tx, c, n, "node.revoke", reason)
+	err = s.Store.ChangeNode(ctx, by, cluster, node, func(tx *store.Tx, c *ca.Cluster, n *ca.Node) error {
+		result, err = revokeNode(ctx, tx, c, n, "node.revoke", reason)
 		return err
 	})
 	return result, err
 }
 
-// DeleteNode cuts a node off and forgets it.
-func (s *Service) DeleteNode(ctx context.Context, by store.Actor, cluster, node string) error {
-	return s.Store.ChangeNode(ctx, by, cluster, node, func(tx *store.Tx, c *store.Cluster, n *store.Node) error {
-		if _, err := cutOff(ctx, tx, c, n, "node.delete", pki.CessationOfOperation); err != nil {
+// DeleteNode revokes a node and forgets it.
+func (s *Service) DeleteNode(ctx context.Context, by ca.Actor, cluster, node string) error {
+	return s.Store.ChangeNode(ctx, by, cluster, node, func(tx *store.Tx, c *ca.Cluster, n *ca.Node) error {
+		if _, err := revokeNode(ctx, tx, c, n, "node.delete", pki.CessationOfOperation); err != nil {
 			return err
 		}
 		return tx.DeleteNode(ctx, c, n)
 	})
 }
 
-func cutOff(ctx context.Context, tx *store.Tx, c *store.Cluster, n *store.Node, action string, reason pki.Reason) (*openapi.Revocation, error) {
-	revoked, tokens, err := tx.CutOff(ctx, c, n, reason)
+func revokeNode(ctx context.Context, tx *store.Tx, c *ca.Cluster, n *ca.Node, action string, reason pki.Reason) (*Result, error) {
+	revoked, tokens, err := tx.RevokeNode(ctx, c, n, reason)
 	if err != nil {
 		return nil, err
 	}
-	result, err := conclude(ctx, tx, c, revoked, reason)
+	result, err := finish(ctx, tx, c, revoked, reason)
 	if err != nil {
 		return nil, err
 	}
 	tx.Record(action, n.Name, "%d certificates and %d tokens revoked", len(result.Revoked), tokens)
 	result.TokensRevoked = tokens
-	if c.Kind == openapi.ClusterKindKubernetes && n.Has(policy.ServiceAccountRoles...) {
+	if c.Kind == ca.KindKubernetes && n.Has(ca.ServiceAccountRoles...) {
 		result.Warnings = append(result.Warnings, "The node had the service-account key, which signs a token for any account. If it may be in other hands: caserver service-account rotate --cluster "+c.Name)
 	}
 	return result, nil
@@ -167,23 +190,23 @@ func parseReason(text string) (pki.Reason, error) {
 	return reason, nil
 }
 
-func (s *Service) revoke(ctx context.Context, caller *access.Caller, cluster, text string, choose func(*store.Tx, pki.Reason) ([]store.Revoked, error)) (result *openapi.Revocation, err error) {
+func (s *Service) revoke(ctx context.Context, caller *access.Caller, cluster, text string, choose func(*store.Tx, pki.Reason) ([]store.Revoked, error)) (result *Result, err error) {
 	reason, err := parseReason(text)
 	if err != nil {
 		return nil, err
 	}
-	err = s.Store.Change(ctx, caller.Actor, cluster, func(tx *store.Tx, c *store.Cluster) error {
+	err = s.Store.Change(ctx, caller.Actor, cluster, func(tx *store.Tx, c *ca.Cluster) error {
 		revoked, err := choose(tx, reason)
 		if err == nil {
-			result, err = conclude(ctx, tx, c, revoked, reason)
+			result, err = finish(ctx, tx, c, revoked, reason)
 		}
 		return err
 	})
 	return result, err
 }
 
-// conclude widens the revocation to all certificates of a compromised key, records it, and says who will ignore it.
-func conclude(ctx context.Context, tx *store.Tx, c *store.Cluster, revoked []store.Revoked, reason pki.Reason) (*openapi.Revocation, error) {
+// finish widens the revocation to all certificates of a compromised key, records it, and says who will ignore it.
+func finish(ctx context.Context, tx *store.Tx, c *ca.Cluster, revoked []store.Revoked, reason pki.Reason) (*Result, error) {
 	if reason == pki.KeyCompromise {
 		more, err := tx.RevokeKeys(ctx, store.Map(revoked, func(r store.Revoked) []byte { return r.KeyHash }), reason)
 		if err != nil {
@@ -191,7 +214,7 @@ func conclude(ctx context.Context, tx *store.Tx, c *store.Cluster, revoked []sto
 		}
 		revoked = append(revoked, more...)
 	}
-	result := &openapi.Revocation{Revoked: []string{}}
+	result := &Result{}
 	seen := map[string]bool{}
 	for _, r := range revoked {
 		serial := pki.Serial(r.Serial).String()
@@ -201,7 +224,7 @@ func conclude(ctx context.Context, tx *store.Tx, c *store.Cluster, revoked []sto
 		if seen[serial] = true; r.Already {
 			result.AlreadyRevoked++
 		} else {
-			result.Revoked = append(result.Revoked, serial)
+			result.Revoked = append(result.Revoked, r.Serial)
 			tx.Record("certificate.revoke", serial, "profile %s, holder %s, reason %s", r.Profile, r.Holder, reason)
 		}
 		if warning := warn(c, r); warning != "" && !slices.Contains(result.Warnings, warning) {
@@ -212,17 +235,17 @@ func conclude(ctx context.Context, tx *store.Tx, c *store.Cluster, revoked []sto
 }
 
 // warn says in plain words when the certificate's consumer will go on accepting it.
-func warn(c *store.Cluster, r store.Revoked) string {
-	kubernetes := c.Kind == openapi.ClusterKindKubernetes
+func warn(c *ca.Cluster, r store.Revoked) string {
+	kubernetes := c.Kind == ca.KindKubernetes
 	switch {
-	case r.CA == policy.NodeCA:
+	case r.CA == ca.NodeCA:
 		return ""
-	case kubernetes && r.Profile == policy.KubeletProfile:
+	case kubernetes && r.Profile == ca.KubeletProfile:
 		return "kube-apiserver checks no revocation list, so a kubelet certificate works there until it expires, though it can no longer be renewed. Delete the Node object to limit it; only replacing the CA ends it early."
-	case kubernetes && (r.CA == policy.KubernetesCA || r.CA == policy.FrontProxyCA):
+	case kubernetes && (r.CA == ca.KubernetesCA || r.CA == ca.FrontProxyCA):
 		return fmt.Sprintf("kube-apiserver and its clients check no revocation list, so a certificate from CA %[1]q works until it expires. Remove the RBAC bindings of its user and groups where you can (system:masters has none to remove); to end it now, run: caserver ca rotate %[1]s --cluster %[2]s", r.CA, c.Name)
-	case kubernetes && r.CA == policy.EtcdCA:
-		return "etcd refuses it only if started with --client-crl-file and --peer-crl-file, and once the new list is on its disk; the agent puts it there. Open connections stay open until etcd restarts."
+	case kubernetes && r.CA == ca.EtcdCA:
+		return "etcd refuses it only if started with --client-crl-file and --peer-crl-file, and once the new CRL is on its disk; the agent puts it there. Open connections stay open until etcd restarts."
 	}
 	return fmt.Sprintf("Only programs that check the revocation list of CA %q will refuse it, once they have fetched the new one. For others it works until it expires or the CA is replaced.", r.CA)
 }

@@ -5,27 +5,34 @@ import (
 	"crypto/x509"
 	"slices"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
 	"caserver/internal/signer"
 	"caserver/internal/store"
-	"caserver/openapi"
 )
+
+// A CASpec describes a CA. Its fields are those of a Spec.
+type CASpec struct {
+	KeyType               pki.KeyType
+	TTL, Certificate, Key string
+	External              bool
+}
 
 // PutCA creates a CA, or starts rotating one to an imported certificate or an outside root. What it has done once
 // it does not do again. It reports whether the CA is new.
-func (s *Service) PutCA(ctx context.Context, by store.Actor, cluster, name string, spec openapi.CASpec) (described *openapi.CA, created bool, err error) {
+func (s *Service) PutCA(ctx context.Context, by ca.Actor, cluster, name string, spec CASpec) (described *CAStatus, created bool, err error) {
 	c, err := s.Store.Cluster(ctx, cluster)
 	if err != nil {
 		return nil, false, err
 	}
-	wanted := openapi.RotationSpec{KeyType: spec.KeyType, TTL: spec.TTL, Certificate: spec.Certificate, Key: spec.Key, External: spec.External}
-	if ca, missing := c.CA(name); missing != nil {
+	wanted := Spec{KeyType: spec.KeyType, TTL: spec.TTL, Certificate: spec.Certificate, Key: spec.Key, External: spec.External}
+	if authority, missing := c.CA(name); missing != nil {
 		if created, err = s.create(ctx, by, c, name, wanted); err == nil && !created {
 			return s.PutCA(ctx, by, cluster, name, spec)
 		}
-	} else if has, refusal := alreadyHas(ca, spec); refusal != nil {
+	} else if has, refusal := alreadyHas(authority, spec); refusal != nil {
 		err = refusal
 	} else if !has {
 		err = s.start(ctx, by, cluster, name, wanted)
@@ -38,10 +45,10 @@ func (s *Service) PutCA(ctx context.Context, by store.Actor, cluster, name strin
 }
 
 // alreadyHas reports whether an earlier PUT of the same description would have led to this CA.
-func alreadyHas(ca *store.CA, spec openapi.CASpec) (bool, error) {
-	latest := ca.Generations[0]
-	for _, g := range ca.Generations {
-		if g.State != openapi.GenerationStateRetired {
+func alreadyHas(authority *ca.CA, spec CASpec) (bool, error) {
+	latest := authority.Generations[0]
+	for _, g := range authority.Generations {
+		if g.State != ca.GenerationRetired {
 			latest = g
 		}
 	}
@@ -54,12 +61,12 @@ func alreadyHas(ca *store.CA, spec openapi.CASpec) (bool, error) {
 		}
 		given, _ := pki.ParseCertificates([]byte(spec.Certificate))
 		retired := 0
-		for _, g := range ca.Generations {
+		for _, g := range authority.Generations {
 			sameChain := len(g.Chain) > 0 && slices.ContainsFunc(given, g.Chain[0].Equal) &&
 				!slices.ContainsFunc(given, func(other *x509.Certificate) bool { return !slices.ContainsFunc(g.Chain, other.Equal) })
 			switch {
-			case !pki.SameKey(g.PublicKey, key.Public()) || !sameChain && ca.Name != policy.ServiceAccount:
-			case g.State != openapi.GenerationStateRetired:
+			case !pki.SameKey(g.PublicKey, key.Public()) || !sameChain && authority.Name != ca.ServiceAccount:
+			case g.State != ca.GenerationRetired:
 				return true, nil
 			default:
 				retired = g.Number
@@ -67,88 +74,80 @@ func alreadyHas(ca *store.CA, spec openapi.CASpec) (bool, error) {
 		}
 		// A provisioning script that runs again must not undo a rotation.
 		if retired != 0 {
-			err = problem.New(problem.Conflict, "that is generation %d of CA %q, which is retired, so importing it would undo a rotation. If that is meant, start a rotation to it.", retired, ca.Name)
+			err = problem.New(problem.Conflict, "that is generation %d of CA %q, which is retired, so importing it would undo a rotation. If that is meant, start a rotation to it.", retired, authority.Name)
 		}
 		return false, err
 	case spec.External:
 		return len(latest.CSR) > 0 || len(latest.Chain) > 0 && !pki.IsRoot(latest.Chain[0]), nil
 	}
 	keyType, err := policy.ParseKeyType(spec.KeyType, "")
-	if present := pki.KeyType(latest.PublicKey); err == nil && keyType != "" && string(keyType) != present {
-		err = problem.New(problem.Conflict, "CA %q has a %s key, and PUT never replaces a key. Rotate it to the new type.", ca.Name, present)
+	if present := latest.KeyType(); err == nil && keyType != "" && string(keyType) != present {
+		err = problem.New(problem.Conflict, "CA %q has a %s key, and PUT never replaces a key. Rotate it to the new type.", authority.Name, present)
 	}
 	return true, err
 }
 
 // create reports false if someone else has created the CA meanwhile.
-func (s *Service) create(ctx context.Context, by store.Actor, c *store.Cluster, name string, spec openapi.RotationSpec) (created bool, err error) {
-	if c.Name == policy.SystemCluster || name == policy.ServiceAccount {
+func (s *Service) create(ctx context.Context, by ca.Actor, c *ca.Cluster, name string, spec Spec) (created bool, err error) {
+	if c.Name == ca.SystemCluster || name == ca.ServiceAccount {
 		return false, problem.New(problem.Invalid, "cluster %q cannot have a CA %q; choose another name or cluster", c.Name, name)
 	}
-	authority, err := s.prepare(c, name, nil, spec)
+	material, err := s.prepare(c, name, nil, spec)
 	if err != nil {
 		return false, err
 	}
-	err = s.Store.Change(ctx, by, c.Name, func(tx *store.Tx, c *store.Cluster) error {
+	g := &ca.Generation{Cluster: c.Name, CA: name, Number: 1, State: ca.GenerationActive}
+	if material.External {
+		g.State = ca.GenerationPending
+	}
+	if err := signer.InitGeneration(g, material, s.Store.Now()); err != nil {
+		return false, err
+	}
+	err = s.Store.Change(ctx, by, c.Name, func(tx *store.Tx, c *ca.Cluster) error {
 		if _, missing := c.CA(name); missing == nil {
 			return nil
 		}
 		created = true
-		g := &store.Generation{Cluster: c.Name, CA: name, Number: 1, State: openapi.GenerationStateActive}
-		if authority.External {
-			g.State = openapi.GenerationStatePending
-		}
-		if err := s.Signer.Equip(ctx, tx, g, authority); err != nil {
-			return err
-		}
-		if err := checkKeyIsFree(c, g); err != nil {
-			return err
-		}
-		tx.Record("ca.create", name, "%s, %s, imported: %t", pki.KeyType(g.PublicKey), g.State, authority.Chain != nil)
-		return tx.AddGeneration(ctx, g)
+		tx.Record("ca.create", name, "%s, %s, imported: %t", g.KeyType(), g.State, material.Chain != nil)
+		return s.addGeneration(ctx, tx, c, g, material.Key)
 	})
 	return created, err
 }
 
-// Complete takes back the certificate that an outside root made for the pending generation.
-func (s *Service) Complete(ctx context.Context, by store.Actor, cluster, name string, in openapi.CACertificate) (*openapi.CA, error) {
-	err := s.Store.Change(ctx, by, cluster, func(tx *store.Tx, c *store.Cluster) error {
-		ca, err := c.CA(name)
+// Complete takes back the PEM certificates that an outside root made for the pending generation.
+func (s *Service) Complete(ctx context.Context, by ca.Actor, cluster, name, certificates string) (*CAStatus, error) {
+	_, seen, err := s.find(ctx, cluster, name)
+	if err != nil {
+		return nil, err
+	}
+	g := latestGeneration(seen)
+	chain, err := policy.ParseCAChain(certificates, g.PublicKey, s.Store.Now())
+	switch waiting := g.State == ca.GenerationPending; {
+	case !waiting && err == nil && hasCertificate(g, chain[0]):
+		return s.CA(ctx, cluster, name)
+	case !waiting:
+		return nil, problem.New(problem.Conflict, "CA %q waits for no certificate. Get a CSR first with: caserver ca rotate %s --cluster %s --external", name, name, cluster)
+	case err != nil:
+		return nil, err
+	}
+	var cross []*x509.Certificate
+	if r := seen.Rotation; r.Running() {
+		if cross, err = s.crossCertificates(ctx, r, seen.Generation(r.From), chain); err != nil {
+			return nil, err
+		}
+	}
+	err = s.Store.Change(ctx, by, cluster, func(tx *store.Tx, c *ca.Cluster) error {
+		authority, err := c.CA(name)
 		if err != nil {
 			return err
 		}
-		g := ca.Generations[len(ca.Generations)-1]
-		chain, err := policy.Authority(in.Certificate, g.PublicKey, tx.Now)
-		switch waiting := g.State == openapi.GenerationStatePending; {
-		case !waiting && err == nil && len(g.Chain) > 0 && g.Chain[0].Equal(chain[0]):
+		switch latest := latestGeneration(authority); {
+		case hasCertificate(latest, chain[0]):
 			return nil
-		case !waiting:
-			return problem.New(problem.Conflict, "CA %q waits for no certificate. Get a CSR first with: caserver ca rotate %s --cluster %s --external", name, name, cluster)
-		case err != nil:
-			return err
+		case latest.ID != g.ID || latest.State != ca.GenerationPending:
+			return changedMeanwhile(name)
 		}
-		var r *store.Rotation
-		var cross []*x509.Certificate
-		changed := states{g.Number: openapi.GenerationStateActive}
-		if ca.Rotation.Running() {
-			// Days may have passed since the start checked this.
-			evidence, err := tx.Evidence(ctx, c, ca)
-			if err != nil {
-				return err
-			}
-			if refusals := checkPrograms(ca, evidence, ca.Rotation.Compromised); len(refusals) > 0 {
-				return refusals[0]
-			}
-			r, changed = advance(ca, tx.Now)
-			if cross, err = s.admit(ctx, tx, c, r, ca.Generation(r.From), chain); err != nil {
-				return err
-			}
-		}
-		if err := tx.SetChain(ctx, g, chain, cross); err != nil {
-			return err
-		}
-		tx.Record("ca.complete", name, "generation %d is signed by %s", g.Number, chain[0].Issuer)
-		return tx.SaveRotation(ctx, ca, r, changed)
+		return complete(ctx, tx, c, authority, chain, cross)
 	})
 	if err != nil {
 		return nil, err
@@ -156,82 +155,65 @@ func (s *Service) Complete(ctx context.Context, by store.Actor, cluster, name st
 	return s.CA(ctx, cluster, name)
 }
 
-// ReviveServing renews the service's own CA at once if it has expired, since nobody could reach the service to do it.
-func (s *Service) ReviveServing(ctx context.Context) error {
-	const cluster, name = policy.SystemCluster, policy.ServingCA
-	// At worst a running rotation must end, and then another run its three steps.
-	for range 8 {
-		_, ca, err := s.find(ctx, cluster, name)
+func latestGeneration(authority *ca.CA) *ca.Generation {
+	return authority.Generation(len(authority.Generations))
+}
+
+func hasCertificate(g *ca.Generation, certificate *x509.Certificate) bool {
+	return len(g.Chain) > 0 && g.Chain[0].Equal(certificate)
+}
+
+// complete makes the pending generation the first of its CA, or stages it in a rotation.
+func complete(ctx context.Context, tx *store.Tx, c *ca.Cluster, authority *ca.CA, chain, cross []*x509.Certificate) error {
+	g := latestGeneration(authority)
+	var r *ca.Rotation
+	changed := states{g.Number: ca.GenerationActive}
+	if authority.Rotation.Running() {
+		// Days may have passed since the start checked this.
+		evidence, err := tx.Evidence(ctx, c, authority)
 		if err != nil {
 			return err
 		}
-		active, err := ca.Active()
-		if err != nil || policy.ChainEnd(active.Chain).After(s.Store.Now()) {
+		if refusals := checkPrograms(authority, evidence, authority.Rotation.Compromised); len(refusals) > 0 {
+			return refusals[0]
+		}
+		r, changed = advance(authority, tx.Now)
+		if err := checkChain(ctx, tx, c, r, authority.Generation(r.From), chain); err != nil {
 			return err
 		}
-		spec := openapi.RotationSpec{Acknowledge: true}
-		if pki.IsRoot(active.Chain[0]) {
-			spec.Mode = openapi.RotationModeRenew
+	}
+	if err := tx.SetChain(ctx, g, chain, cross); err != nil {
+		return err
+	}
+	tx.Record("ca.complete", authority.Name, "generation %d is signed by %s", g.Number, chain[0].Issuer)
+	return tx.SaveRotation(ctx, authority, r, changed)
+}
+
+// ReviveServing renews the service's own CA at once if it has expired, since nobody could reach the service to do it.
+func (s *Service) ReviveServing(ctx context.Context) error {
+	const cluster, name = ca.SystemCluster, ca.ServingCA
+	// At worst a running rotation must end, and then another run its three steps.
+	for range 8 {
+		_, authority, err := s.find(ctx, cluster, name)
+		if err != nil {
+			return err
 		}
-		if !ca.Rotation.Running() {
-			err = s.start(ctx, store.Service, cluster, name, spec)
-		} else if _, err = s.Advance(ctx, store.Service, cluster, name, openapi.Advance{Force: true}); problem.IsRefusal(err) {
-			_, err = s.Abort(ctx, store.Service, cluster, name)
+		active, err := authority.Active()
+		if err != nil || pki.ChainEnd(active.Chain).After(s.Store.Now()) {
+			return err
+		}
+		spec := Spec{Acknowledge: true}
+		if pki.IsRoot(active.Chain[0]) {
+			spec.Mode = ca.ModeRenew
+		}
+		if !authority.Rotation.Running() {
+			err = s.start(ctx, ca.ServiceActor, cluster, name, spec)
+		} else if _, err = s.Advance(ctx, ca.ServiceActor, cluster, name, Advance{Force: true}); problem.IsRefusal(err) {
+			_, err = s.Abort(ctx, ca.ServiceActor, cluster, name)
 		}
 		if err != nil && !problem.IsRefusal(err) {
 			return err
 		}
 	}
 	return nil
-}
-
-// CA shows a CA with the trust state of each generation.
-func (s *Service) CA(ctx context.Context, cluster, name string) (*openapi.CA, error) {
-	c, ca, err := s.find(ctx, cluster, name)
-	if err != nil {
-		return nil, err
-	}
-	described, err := s.describe(ctx, c, ca)
-	return &described, err
-}
-
-// CAs lists a cluster's CAs.
-func (s *Service) CAs(ctx context.Context, cluster string) (*openapi.CAList, error) {
-	c, err := s.Store.Cluster(ctx, cluster)
-	if err != nil {
-		return nil, err
-	}
-	list := &openapi.CAList{Items: make([]openapi.CA, len(c.CAs))}
-	for i, ca := range c.CAs {
-		if list.Items[i], err = s.describe(ctx, c, ca); err != nil {
-			return nil, err
-		}
-	}
-	return list, nil
-}
-
-func (s *Service) describe(ctx context.Context, c *store.Cluster, ca *store.CA) (openapi.CA, error) {
-	q, err := s.inquire(ctx, &s.Store.Reader, c, ca)
-	if err != nil {
-		return openapi.CA{}, err
-	}
-	return q.describe(), nil
-}
-
-func (q inquiry) describe() openapi.CA {
-	return openapi.CA{Name: q.ca.Name, Generations: store.Map(q.ca.Generations, func(g *store.Generation) openapi.Generation {
-		described := openapi.Generation{
-			Number: g.Number, State: g.State, TrustState: q.trustState(g), KeyType: pki.KeyType(g.PublicKey),
-			Fingerprint: g.Fingerprint(), Compromised: g.Compromised, CreatedAt: g.CreatedAt,
-		}
-		if len(g.Chain) > 0 {
-			certificate := g.Chain[0]
-			described.Subject, described.Issuer = certificate.Subject.String(), certificate.Issuer.String()
-			described.NotBefore, described.NotAfter = certificate.NotBefore, policy.ChainEnd(g.Chain)
-		}
-		if g.State == openapi.GenerationStatePending {
-			described.CSR = string(pki.Encode("CERTIFICATE REQUEST", g.CSR))
-		}
-		return described
-	})}
 }

@@ -4,15 +4,23 @@ import (
 	"context"
 	"slices"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
-	"caserver/internal/store"
-	"caserver/openapi"
 )
 
+// A ClusterSpec describes the rotation of a whole cluster. But for Except, its fields are those of a Spec.
+type ClusterSpec struct {
+	// Except names the CAs to leave alone.
+	Except                   []string
+	KeyType                  pki.KeyType
+	TTL                      string
+	Compromised, Acknowledge bool
+}
+
 // StartCluster begins replacing every CA of a cluster and its service-account key. The rotations step together.
-func (s *Service) StartCluster(ctx context.Context, by store.Actor, cluster string, spec openapi.ClusterRotationSpec) (*openapi.RotationList, error) {
+func (s *Service) StartCluster(ctx context.Context, by ca.Actor, cluster string, spec ClusterSpec) ([]*Status, error) {
 	c, proposals, err := s.proposeAll(ctx, cluster, spec)
 	if err != nil {
 		return nil, err
@@ -20,27 +28,27 @@ func (s *Service) StartCluster(ctx context.Context, by store.Actor, cluster stri
 	if err := s.begin(ctx, by, c, proposals...); err != nil {
 		return nil, err
 	}
-	list := &openapi.RotationList{}
+	var list []*Status
 	for _, p := range proposals {
-		status, err := s.Status(ctx, cluster, p.ca.Name)
+		status, err := s.Status(ctx, cluster, p.authority.Name)
 		if err != nil {
 			return nil, err
 		}
-		list.Items = append(list.Items, *status)
+		list = append(list, status)
 	}
 	return list, nil
 }
 
 // PlanCluster makes the checks of StartCluster, says what the rotations would do, and changes nothing.
-func (s *Service) PlanCluster(ctx context.Context, by store.Actor, cluster string, spec openapi.ClusterRotationSpec) (*openapi.RotationPlan, error) {
+func (s *Service) PlanCluster(ctx context.Context, by ca.Actor, cluster string, spec ClusterSpec) (*Plan, error) {
 	c, proposals, err := s.proposeAll(ctx, cluster, spec)
 	if err != nil {
 		return nil, err
 	}
-	return s.rehearse(ctx, by, c, proposals...)
+	return s.dryRun(ctx, by, c, proposals...)
 }
 
-func (s *Service) proposeAll(ctx context.Context, cluster string, spec openapi.ClusterRotationSpec) (*store.Cluster, []proposal, error) {
+func (s *Service) proposeAll(ctx context.Context, cluster string, spec ClusterSpec) (*ca.Cluster, []proposal, error) {
 	c, err := s.Store.Cluster(ctx, cluster)
 	if err != nil {
 		return nil, nil, err
@@ -55,21 +63,21 @@ func (s *Service) proposeAll(ctx context.Context, cluster string, spec openapi.C
 		}
 	}
 	var proposals []proposal
-	for _, ca := range c.CAs {
-		if slices.Contains(except, ca.Name) {
+	for _, authority := range c.CAs {
+		if slices.Contains(except, authority.Name) {
 			continue
 		}
-		one := openapi.RotationSpec{Compromised: spec.Compromised, Acknowledge: spec.Acknowledge}
+		one := Spec{Compromised: spec.Compromised, Acknowledge: spec.Acknowledge}
 		// Not every consumer of tokens takes every type of key, so that key keeps its own.
-		if ca.Name != policy.ServiceAccount {
+		if authority.Name != ca.ServiceAccount {
 			one.KeyType, one.TTL = spec.KeyType, spec.TTL
 		}
-		p, err := s.propose(c, ca, one)
+		p, err := s.propose(ctx, c, authority, one)
 		if err != nil {
 			return nil, nil, err
 		}
 		if len(p.old.Chain) > 0 && !pki.IsRoot(p.old.Chain[0]) {
-			return nil, nil, problem.New(problem.RotationBlocked, "CA %q is under an outside root, and its replacement would not be. Name it under except, and rotate it with: caserver ca rotate %s --cluster %s --external", ca.Name, ca.Name, cluster)
+			return nil, nil, problem.New(problem.RotationBlocked, "CA %q is under an outside root, and its replacement would not be. Name it under except, and rotate it with: caserver ca rotate %s --cluster %s --external", authority.Name, authority.Name, cluster)
 		}
 		proposals = append(proposals, p)
 	}

@@ -9,10 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"caserver/internal/policy"
+	"caserver/internal/ca"
 	"caserver/internal/problem"
-	"caserver/internal/store"
-	"caserver/openapi"
 )
 
 // overdueAfter is the longest that a running agent promises to leave between reports.
@@ -22,7 +20,7 @@ const overdueAfter = 5 * time.Minute
 type forecast struct {
 	cas []string
 	// restarts holds, by program and node, the phases in which it restarts. Rotations that step together share those.
-	restarts         map[string]map[string][]openapi.Phase
+	restarts         map[string]map[string][]ca.Phase
 	blockers, cutOff holderList
 	warnings         []string
 	refusals         []error
@@ -42,39 +40,39 @@ func (l *holderList) add(name, reason string) {
 }
 
 // addHolders takes the first of some certificates that no agent renews, of which there are count in all.
-func (l *holderList) addHolders(first []store.Straggler, count int, outcome string) {
+func (l *holderList) addHolders(first []ca.Holder, count int, outcome string) {
 	for _, s := range first {
-		l.add(s.Holder+" ("+s.Profile+")", outcome)
+		l.add(s.Name+" ("+s.Profile+")", outcome)
 	}
 	l.unnamed += count - len(first)
 }
 
 func (l *holderList) count() int { return len(l.reasons) + l.unnamed }
 
-func (l *holderList) first(most int) []openapi.Blocker {
+func (l *holderList) first(maxCount int) []Blocker {
 	names := slices.Sorted(maps.Keys(l.reasons))
-	list := []openapi.Blocker{}
-	for _, name := range names[:min(len(names), most)] {
-		list = append(list, openapi.Blocker{Name: name, Reason: l.reasons[name]})
+	list := []Blocker{}
+	for _, name := range names[:min(len(names), maxCount)] {
+		list = append(list, Blocker{Name: name, Reason: l.reasons[name]})
 	}
 	return list
 }
 
-func (s *Service) forecast(ctx context.Context, c *store.Cluster, proposals []proposal) (*forecast, error) {
-	f := &forecast{restarts: map[string]map[string][]openapi.Phase{}}
+func (s *Service) forecast(ctx context.Context, c *ca.Cluster, proposals []proposal) (*forecast, error) {
+	f := &forecast{restarts: map[string]map[string][]ca.Phase{}}
 	for _, p := range proposals {
-		f.cas = append(f.cas, p.ca.Name)
-		evidence, err := s.Store.EvidenceForReplacement(ctx, c, p.ca)
+		f.cas = append(f.cas, p.authority.Name)
+		evidence, err := s.Store.EvidenceForReplacement(ctx, c, p.authority)
 		if err != nil {
 			return nil, err
 		}
-		f.refusals = append(f.refusals, checkPrograms(p.ca, evidence, p.spec.Compromised)...)
-		for _, w := range evidence.Nodes {
-			f.addNode(p, w, s.Store.Now())
+		f.refusals = append(f.refusals, checkPrograms(p.authority, evidence, p.spec.Compromised)...)
+		for _, n := range evidence.Nodes {
+			f.addNode(p, n, s.Store.Now())
 		}
 		for _, m := range c.Members {
-			if p.ca.Name == policy.EtcdCA && m.CutOff && m.Has(openapi.Etcd) {
-				f.blockers.add(m.Name, "was cut off, and counts in etcd's quorum; remove the member and delete the node")
+			if p.authority.Name == ca.EtcdCA && m.Revoked && m.Has(ca.Etcd) {
+				f.blockers.add(m.Name, "was revoked, and counts in etcd's quorum; remove the member and delete the node")
 			}
 		}
 		if p.keepsKey() {
@@ -85,11 +83,11 @@ func (s *Service) forecast(ctx context.Context, c *store.Cluster, proposals []pr
 			others += count
 		}
 		if p.spec.Compromised {
-			f.cutOff.addHolders(evidence.Stragglers, others, "no agent renews its certificate")
+			f.cutOff.addHolders(evidence.Unrenewed, others, "no agent renews its certificate")
 		} else {
-			f.blockers.addHolders(evidence.Stragglers, others, "no agent renews its certificate; sign it again in phase active, or revoke it")
+			f.blockers.addHolders(evidence.Unrenewed, others, "no agent renews its certificate; sign it again in phase active, or revoke it")
 		}
-		unwatched, count, err := s.Store.UnwatchedHolders(ctx, c, p.ca)
+		unwatched, count, err := s.Store.UnwatchedHolders(ctx, c, p.authority)
 		if err != nil {
 			return nil, err
 		}
@@ -100,68 +98,68 @@ func (s *Service) forecast(ctx context.Context, c *store.Cluster, proposals []pr
 }
 
 // checkPrograms refuses a rotation that would break a program, such as a controller manager that signs with the CA's key.
-func checkPrograms(ca *store.CA, evidence *store.Evidence, compromised bool) (refusals []error) {
-	nodes := slices.SortedFunc(slices.Values(evidence.Nodes), func(a, b *store.Witness) int { return cmp.Compare(a.Name, b.Name) })
-	active, _ := ca.Active()
+func checkPrograms(authority *ca.CA, evidence *ca.Evidence, compromised bool) (refusals []error) {
+	nodes := slices.SortedFunc(slices.Values(evidence.Nodes), func(a, b *ca.NodeStatus) int { return cmp.Compare(a.Name, b.Name) })
+	active, _ := authority.Active()
 	// The first generation of an imported CA is kubeadm's own, whose key the controller managers started with.
-	keyOnNodes := ca.Name == policy.KubernetesCA && active != nil && active.KeyHash == ca.Generations[0].KeyHash
-	for _, w := range nodes {
+	keyOnNodes := authority.Name == ca.KubernetesCA && active != nil && active.KeyHash == authority.Generations[0].KeyHash
+	for _, n := range nodes {
 		// A worker's word must not stop the rotation that would end a stolen key.
-		if !slices.Contains(w.Roles, openapi.ControlPlane) {
+		if !slices.Contains(n.Roles, ca.ControlPlane) {
 			continue
 		}
-		for _, p := range w.Programs {
-			if reason := p.Prevents[ca.Name]; reason != "" {
-				refusals = append(refusals, problem.New(problem.RotationBlocked, "rotating CA %q would break %s on node %q: %s", ca.Name, p.Name, w.Name, reason))
+		for _, p := range n.Programs {
+			if reason := p.Prevents[authority.Name]; reason != "" {
+				refusals = append(refusals, problem.New(problem.RotationBlocked, "rotating CA %q would break %s on node %q: %s", authority.Name, p.Name, n.Name, reason))
 			}
 		}
 		switch {
-		case !keyOnNodes || !w.Imported:
-		case w.Resident && len(w.Programs) == 0:
-			refusals = append(refusals, problem.New(problem.RotationBlocked, "node %q was imported and its agent does not say what runs there, so its controller manager may still sign with the key of CA %q. Upgrade that agent.", w.Name, ca.Name))
-		case w.ReportedAt.IsZero() && !compromised:
-			refusals = append(refusals, problem.New(problem.RotationBlocked, "node %q was imported and has never reported, so its controller manager may still sign with the key of CA %q, and a rotation would stop that. Start its agent, or delete the node.", w.Name, ca.Name))
+		case !keyOnNodes || !n.Imported:
+		case n.HasAgent && len(n.Programs) == 0:
+			refusals = append(refusals, problem.New(problem.RotationBlocked, "node %q was imported and its agent does not say what runs there, so its controller manager may still sign with the key of CA %q. Upgrade that agent.", n.Name, authority.Name))
+		case n.ReportedAt.IsZero() && !compromised:
+			refusals = append(refusals, problem.New(problem.RotationBlocked, "node %q was imported and has never reported, so its controller manager may still sign with the key of CA %q, and a rotation would stop that. Start its agent, or delete the node.", n.Name, authority.Name))
 		}
 	}
 	return refusals
 }
 
-func (f *forecast) addNode(p proposal, w *store.Witness, now time.Time) {
-	ca := p.ca.Name
-	for _, program := range w.Programs {
-		if len(program.Restarts[ca]) == 0 {
+func (f *forecast) addNode(p proposal, n *ca.NodeStatus, now time.Time) {
+	authority := p.authority.Name
+	for _, program := range n.Programs {
+		if len(program.Restarts[authority]) == 0 {
 			continue
 		}
 		if f.restarts[program.Name] == nil {
-			f.restarts[program.Name] = map[string][]openapi.Phase{}
+			f.restarts[program.Name] = map[string][]ca.Phase{}
 		}
-		phases := slices.Concat(f.restarts[program.Name][w.Name], program.Restarts[ca])
-		f.restarts[program.Name][w.Name] = slices.Compact(slices.Sorted(slices.Values(phases)))
-		if program.Warning != "" && len(f.warnings) < namedBlockers {
-			f.warn(fmt.Sprintf("%s on %s: %s", program.Name, w.Name, program.Warning))
+		phases := slices.Concat(f.restarts[program.Name][n.Name], program.Restarts[authority])
+		f.restarts[program.Name][n.Name] = slices.Compact(slices.Sorted(slices.Values(phases)))
+		if program.Warning != "" && len(f.warnings) < maxNamedBlockers {
+			f.warn(fmt.Sprintf("%s on %s: %s", program.Name, n.Name, program.Warning))
 		}
 	}
-	member := slices.Contains(w.Roles, openapi.ControlPlane) || slices.Contains(w.Roles, openapi.Etcd)
-	if member && w.Resident && len(w.Programs) == 0 && len(f.warnings) < namedBlockers {
-		f.warn(fmt.Sprintf("The agent on %s reports no running program. If some run there, upgrade it: an older agent's restarts fail requests.", w.Name))
+	member := slices.Contains(n.Roles, ca.ControlPlane) || slices.Contains(n.Roles, ca.Etcd)
+	if member && n.HasAgent && len(n.Programs) == 0 && len(f.warnings) < maxNamedBlockers {
+		f.warn(fmt.Sprintf("The agent on %s reports no running program. If some run there, upgrade it: an older agent's restarts fail requests.", n.Name))
 	}
 	// Only the service relies on the node CA, so a node with nothing to renew is not waited for.
-	if ca == policy.NodeCA && (len(w.Leaves) == 0 || p.keepsKey()) {
+	if authority == ca.NodeCA && (len(n.Leaves) == 0 || p.keepsKey()) {
 		return
 	}
-	switch age := now.Sub(w.ReportedAt); {
-	case p.spec.Compromised && age > store.SilentAfter:
-		f.cutOff.add(w.Name, "is not reporting, and works again only once its agent has run")
-	case w.ReportedAt.IsZero():
-		f.blockers.add(w.Name, "has never reported; start its agent, or delete the node")
-	case !w.Resident:
-		f.blockers.add(w.Name, "has no running agent, so it must take each step by hand")
+	switch age := now.Sub(n.ReportedAt); {
+	case p.spec.Compromised && age > ca.SilentAfter:
+		f.cutOff.add(n.Name, "is not reporting, and works again only once its agent has run")
+	case n.ReportedAt.IsZero():
+		f.blockers.add(n.Name, "has never reported; start its agent, or delete the node")
+	case !n.HasAgent:
+		f.blockers.add(n.Name, "has no running agent, so it must take each step by hand")
 	case age > overdueAfter:
-		f.blockers.add(w.Name, "last reported at "+w.ReportedAt.Format(time.RFC3339))
-	case unhealthy(w, ca) != "":
-		f.blockers.add(w.Name, unhealthy(w, ca))
-	case w.Problem != "":
-		f.blockers.add(w.Name, "says: "+w.Problem)
+		f.blockers.add(n.Name, "last reported at "+n.ReportedAt.Format(time.RFC3339))
+	case unhealthy(n, authority) != "":
+		f.blockers.add(n.Name, unhealthy(n, authority))
+	case n.Problem != "":
+		f.blockers.add(n.Name, "says: "+n.Problem)
 	}
 }
 
@@ -196,23 +194,45 @@ func (f *forecast) summary() []string {
 	return summary
 }
 
-func (f *forecast) describe() *openapi.RotationPlan {
-	plan := &openapi.RotationPlan{
-		CAs: f.cas, Restarts: []openapi.Restart{}, Warnings: append([]string{}, f.warnings...), Refusals: []openapi.Refusal{},
-		Blocked: f.blockers.count(), Blockers: f.blockers.first(namedBlockers), CutOffCount: f.cutOff.count(), CutOff: f.cutOff.first(namedBlockers),
+// A Plan says what starting some rotations would do.
+type Plan struct {
+	CAs      []string
+	Restarts []Restart
+	// Blockers are the first of the Blocked holders that the rotations would wait for.
+	Blocked  int
+	Blockers []Blocker
+	// CutOff are the first of the CutOffCount holders that would stop working.
+	CutOffCount int
+	CutOff      []Blocker
+	Warnings    []string
+	// Refusals are why they would not start.
+	Refusals []problem.Problem
+}
+
+// A Restart is a program that would restart, at most some Times on each of some Nodes. NodeNames has the first.
+type Restart struct {
+	NodeNames []string
+	Nodes     int
+	Program   string
+	Times     int
+}
+
+func (f *forecast) describe() *Plan {
+	plan := &Plan{
+		CAs: f.cas, Warnings: f.warnings,
+		Blocked: f.blockers.count(), Blockers: f.blockers.first(maxNamedBlockers), CutOffCount: f.cutOff.count(), CutOff: f.cutOff.first(maxNamedBlockers),
 	}
 	for _, program := range slices.Sorted(maps.Keys(f.restarts)) {
 		nodes := slices.Sorted(maps.Keys(f.restarts[program]))
-		restart := openapi.Restart{Program: program, Nodes: len(nodes), NodeNames: nodes[:min(len(nodes), namedBlockers)]}
+		restart := Restart{Program: program, Nodes: len(nodes), NodeNames: nodes[:min(len(nodes), maxNamedBlockers)]}
 		for _, phases := range f.restarts[program] {
 			restart.Times = max(restart.Times, len(phases))
 		}
 		plan.Restarts = append(plan.Restarts, restart)
 	}
 	for _, err := range f.refusals {
-		p, _ := errors.AsType[*problem.Problem](err)
-		if refusal := (openapi.Refusal{Code: string(p.Code), Detail: p.Detail}); !slices.Contains(plan.Refusals, refusal) {
-			plan.Refusals = append(plan.Refusals, refusal)
+		if p, _ := errors.AsType[*problem.Problem](err); !slices.Contains(plan.Refusals, *p) {
+			plan.Refusals = append(plan.Refusals, *p)
 		}
 	}
 	return plan

@@ -10,10 +10,9 @@ import (
 
 	"pgregory.net/rapid"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
-	"caserver/internal/policy"
 	"caserver/internal/store"
-	"caserver/openapi"
 )
 
 // The seed is fixed so that a run is repeatable; -rapid.seed and -rapid.checks explore further.
@@ -26,15 +25,15 @@ func init() {
 
 // files are a node's trust bundle and leaf, on its disk or in its running processes.
 type files struct {
-	trusts []*store.Generation
-	leaf   *store.Generation
+	trusts []*ca.Generation
+	leaf   *ca.Generation
 }
 
 // A peer is a node that downloads, restarts and reports in separate steps, any of which may come late or never.
 type peer struct {
 	name          string
 	alive         bool
-	issued        *store.Generation
+	issued        *ca.Generation
 	disk, running files
 	// sent are reports on their way, and heard the last that arrived.
 	sent  []files
@@ -42,33 +41,33 @@ type peer struct {
 }
 
 type world struct {
-	ca    *store.CA
-	peers []*peer
-	now   time.Time
-	done  int
+	authority *ca.CA
+	peers     []*peer
+	now       time.Time
+	done      int
 }
 
-func (w *world) addGeneration(state openapi.GenerationState, key byte) *store.Generation {
-	number := len(w.ca.Generations) + 1
-	g := &store.Generation{ID: int64(number), Number: number, State: state, KeyHash: pki.KeyHash{key}, Chain: []*x509.Certificate{{Raw: []byte{byte(number)}}}}
-	w.ca.Generations = append(w.ca.Generations, g)
+func (w *world) addGeneration(state ca.GenerationState, key byte) *ca.Generation {
+	number := len(w.authority.Generations) + 1
+	g := &ca.Generation{ID: int64(number), Number: number, State: state, KeyHash: pki.KeyHash{key}, Chain: []*x509.Certificate{{Raw: []byte{byte(number)}}}}
+	w.authority.Generations = append(w.authority.Generations, g)
 	return g
 }
 
-func (w *world) active() *store.Generation {
-	g, _ := w.ca.Active()
+func (w *world) active() *ca.Generation {
+	g, _ := w.authority.Active()
 	return g
 }
 
-func (w *world) apply(r *store.Rotation, changed states) {
-	w.ca.Rotation = r
+func (w *world) apply(r *ca.Rotation, changed states) {
+	w.authority.Rotation = r
 	for number, state := range changed {
-		w.ca.Generation(number).State = state
+		w.authority.Generation(number).State = state
 	}
 }
 
 func (w *world) download(p *peer) {
-	p.disk.trusts = w.ca.Trusted()
+	p.disk.trusts = w.authority.Trusted()
 	if p.issued == nil || p.issued.KeyHash != w.active().KeyHash {
 		p.issued = w.active()
 	}
@@ -83,17 +82,17 @@ func (w *world) join() {
 
 // proceed is what the service does by itself.
 func (w *world) proceed() {
-	evidence := &store.Evidence{}
+	evidence := &ca.Evidence{}
 	for _, p := range w.peers {
-		witness := &store.Witness{Name: p.name, Leaves: []store.Leaf{{Profile: "etcd-peer", Issued: p.issued.ID}}}
+		status := &ca.NodeStatus{Name: p.name, Leaves: []ca.Leaf{{Profile: "etcd-peer", Issued: p.issued.ID}}}
 		if p.heard != nil {
-			witness.ReportedAt, witness.Trusts = w.now, store.Map(p.heard.trusts, (*store.Generation).Fingerprint)
-			witness.Leaves[0].Reported, witness.Leaves[0].InUse = true, p.heard.leaf.ID
+			status.ReportedAt, status.Trusts = w.now, store.Map(p.heard.trusts, (*ca.Generation).Fingerprint)
+			status.Leaves[0].Reported, status.Leaves[0].InUse = pki.Serial{1}, p.heard.leaf.ID
 		}
-		evidence.Nodes = append(evidence.Nodes, witness)
+		evidence.Nodes = append(evidence.Nodes, status)
 	}
-	if w.ca.Rotation.Running() && (inquiry{ca: w.ca, evidence: evidence, now: w.now}).progress().blocked == 0 {
-		if w.apply(advance(w.ca, w.now)); !w.ca.Rotation.Running() {
+	if w.authority.Rotation.Running() && (evaluation{authority: w.authority, evidence: evidence, now: w.now}).progress().blocked == 0 {
+		if w.apply(advance(w.authority, w.now)); !w.authority.Rotation.Running() {
 			w.done++
 		}
 	}
@@ -103,10 +102,10 @@ func (w *world) check(t *rapid.T) {
 	// A dead node counts too: it comes back with what it last ran, or with what is on its disk.
 	for _, holder := range w.peers {
 		for _, verifier := range w.peers {
-			for _, leaf := range []*store.Generation{holder.running.leaf, holder.disk.leaf} {
-				for _, trusts := range [][]*store.Generation{verifier.running.trusts, verifier.disk.trusts} {
-					if !slices.ContainsFunc(trusts, func(g *store.Generation) bool { return g.KeyHash == leaf.KeyHash }) {
-						t.Fatalf("in %+v, %s uses a leaf of generation %d, which %s does not trust", w.ca.Rotation, holder.name, leaf.Number, verifier.name)
+			for _, leaf := range []*ca.Generation{holder.running.leaf, holder.disk.leaf} {
+				for _, trusts := range [][]*ca.Generation{verifier.running.trusts, verifier.disk.trusts} {
+					if !slices.ContainsFunc(trusts, func(g *ca.Generation) bool { return g.KeyHash == leaf.KeyHash }) {
+						t.Fatalf("in %+v, %s uses a leaf of generation %d, which %s does not trust", w.authority.Rotation, holder.name, leaf.Number, verifier.name)
 					}
 				}
 			}
@@ -122,10 +121,10 @@ func (w *world) actions() map[string]func(*rapid.T) {
 			}
 		}
 	}
-	inPhase := func(phase openapi.Phase, step func(*store.CA, time.Time) (*store.Rotation, states)) func(*rapid.T) {
+	inPhase := func(phase ca.Phase, step func(*ca.CA, time.Time) (*ca.Rotation, states)) func(*rapid.T) {
 		return func(t *rapid.T) {
-			if r := w.ca.Rotation; r != nil && r.Phase == phase && rapid.IntRange(0, 3).Draw(t, "dare") == 3 {
-				w.apply(step(w.ca, w.now))
+			if r := w.authority.Rotation; r != nil && r.Phase == phase && rapid.IntRange(0, 3).Draw(t, "dare") == 3 {
+				w.apply(step(w.authority, w.now))
 			}
 		}
 	}
@@ -153,14 +152,14 @@ func (w *world) actions() map[string]func(*rapid.T) {
 			}
 		},
 		"start": func(t *rapid.T) {
-			if from := w.active(); !w.ca.Rotation.Running() {
-				key := rapid.SampledFrom([]byte{byte(len(w.ca.Generations) + 1), from.KeyHash[0]}).Draw(t, "key")
-				w.ca.Rotation = &store.Rotation{Phase: openapi.PhaseStaged, From: from.Number, To: w.addGeneration(openapi.GenerationStateStaged, key).Number}
+			if from := w.active(); !w.authority.Rotation.Running() {
+				key := rapid.SampledFrom([]byte{byte(len(w.authority.Generations) + 1), from.KeyHash[0]}).Draw(t, "key")
+				w.authority.Rotation = &ca.Rotation{Phase: ca.PhaseStaged, From: from.Number, To: w.addGeneration(ca.GenerationStaged, key).Number}
 			}
 		},
 		"proceed":   func(*rapid.T) { w.proceed() },
-		"abort":     inPhase(openapi.PhaseStaged, abort),
-		"roll back": inPhase(openapi.PhaseActive, rollBack),
+		"abort":     inPhase(ca.PhaseStaged, abort),
+		"roll back": inPhase(ca.PhaseActive, rollBack),
 	}
 }
 
@@ -173,8 +172,8 @@ func (w *world) catchUp(p *peer) {
 func TestNoLeafIsEverInUseThatAPeerDoesNotTrust(t *testing.T) {
 	finished := 0
 	rapid.Check(t, func(t *rapid.T) {
-		w := &world{ca: &store.CA{Name: policy.EtcdCA}, now: time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)}
-		w.addGeneration(openapi.GenerationStateActive, 1)
+		w := &world{authority: &ca.CA{Name: ca.EtcdCA}, now: time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)}
+		w.addGeneration(ca.GenerationActive, 1)
 		w.join()
 		t.Repeat(w.actions())
 		finished += w.done
@@ -186,8 +185,8 @@ func TestNoLeafIsEverInUseThatAPeerDoesNotTrust(t *testing.T) {
 			w.proceed()
 			w.check(t)
 		}
-		if w.ca.Rotation.Running() || len(w.ca.Trusted()) != 1 {
-			t.Fatalf("every node has caught up, and the rotation is still in %+v", w.ca.Rotation)
+		if w.authority.Rotation.Running() || len(w.authority.Trusted()) != 1 {
+			t.Fatalf("every node has caught up, and the rotation is still in %+v", w.authority.Rotation)
 		}
 	})
 	if finished < 100 {
@@ -196,14 +195,14 @@ func TestNoLeafIsEverInUseThatAPeerDoesNotTrust(t *testing.T) {
 }
 
 func TestAStuckNodeIsNamedAmongManySlowOnes(t *testing.T) {
-	w := &world{ca: &store.CA{Name: policy.EtcdCA, Rotation: &store.Rotation{Phase: openapi.PhaseStaged, From: 1, To: 2}}, now: time.Now()}
-	w.addGeneration(openapi.GenerationStateActive, 1)
-	w.addGeneration(openapi.GenerationStateStaged, 2)
-	evidence := &store.Evidence{Nodes: []*store.Witness{{Name: "z", ReportedAt: w.now, Problem: "the disk is full"}}}
-	for i := range 2 * namedBlockers {
-		evidence.Nodes = append(evidence.Nodes, &store.Witness{Name: fmt.Sprint("n", i), ReportedAt: w.now})
+	w := &world{authority: &ca.CA{Name: ca.EtcdCA, Rotation: &ca.Rotation{Phase: ca.PhaseStaged, From: 1, To: 2}}, now: time.Now()}
+	w.addGeneration(ca.GenerationActive, 1)
+	w.addGeneration(ca.GenerationStaged, 2)
+	evidence := &ca.Evidence{Nodes: []*ca.NodeStatus{{Name: "z", ReportedAt: w.now, Problem: "the disk is full"}}}
+	for i := range 2 * maxNamedBlockers {
+		evidence.Nodes = append(evidence.Nodes, &ca.NodeStatus{Name: fmt.Sprint("n", i), ReportedAt: w.now})
 	}
-	if p := (inquiry{ca: w.ca, evidence: evidence, now: w.now}).progress(); p.blocked != len(evidence.Nodes) || len(p.blockers) != namedBlockers || p.blockers[0].Name != "z" {
+	if p := (evaluation{authority: w.authority, evidence: evidence, now: w.now}).progress(); p.blocked != len(evidence.Nodes) || len(p.blockers) != maxNamedBlockers || p.blockers[0].Name != "z" {
 		t.Errorf("%d block, %d are named, and the first is %v", p.blocked, len(p.blockers), p.blockers[0])
 	}
 }

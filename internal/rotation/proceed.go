@@ -6,10 +6,9 @@ import (
 	"slices"
 	"time"
 
-	"caserver/internal/policy"
+	"caserver/internal/ca"
 	"caserver/internal/problem"
 	"caserver/internal/store"
-	"caserver/openapi"
 )
 
 // Proceed takes every automatic step that the evidence allows. Of several replicas one does so in each period.
@@ -18,19 +17,19 @@ func (s *Service) Proceed(ctx context.Context, period time.Duration) error {
 	if err != nil || len(clusters) == 0 {
 		return err
 	}
-	if mine, err := s.Store.TakeTurn(ctx, "rotation", period); !mine {
+	if mine, err := s.Store.LeaseJob(ctx, "rotation", period); !mine {
 		return err
 	}
 	var failures []error
 	for _, c := range clusters {
-		for _, ca := range c.CAs {
-			if group := groupOf(c, ca); len(group) == 0 || group[0] != ca {
+		for _, authority := range c.CAs {
+			if group := groupOf(c, authority); len(group) == 0 || group[0] != authority {
 				continue
 			}
 			// The first look is without the lock, which signing needs.
-			ready, err := s.ready(ctx, &s.Store.Reader, c, ca)
+			ready, err := s.ready(ctx, &s.Store.Reader, c, authority)
 			if len(ready) > 0 {
-				err = s.proceed(ctx, c.Name, ca.Name)
+				err = s.proceed(ctx, c.Name, authority.Name)
 			}
 			if !problem.IsRefusal(err) {
 				failures = append(failures, err)
@@ -41,35 +40,35 @@ func (s *Service) Proceed(ctx context.Context, period time.Duration) error {
 }
 
 // groupOf lists the CAs that step together with one, itself included, and whose rotations have not ended.
-func groupOf(c *store.Cluster, ca *store.CA) []*store.CA {
-	if !ca.Rotation.Running() {
+func groupOf(c *ca.Cluster, authority *ca.CA) []*ca.CA {
+	if !authority.Rotation.Running() {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(c.CAs), func(other *store.CA) bool {
+	return slices.DeleteFunc(slices.Clone(c.CAs), func(other *ca.CA) bool {
 		r := other.Rotation
-		together := r.Running() && r.Together && ca.Rotation.Together && r.StartedAt.Equal(ca.Rotation.StartedAt)
-		return other != ca && !together
+		together := r.Running() && r.Together && authority.Rotation.Together && r.StartedAt.Equal(authority.Rotation.StartedAt)
+		return other != authority && !together
 	})
 }
 
 // ready lists the CAs of a group that take a step now. None does while any is blocked, so that each phase reaches
 // a node as one change, and costs it one restart.
-func (s *Service) ready(ctx context.Context, r *store.Reader, c *store.Cluster, ca *store.CA) ([]*store.CA, error) {
-	group := groupOf(c, ca)
-	var ready []*store.CA
+func (s *Service) ready(ctx context.Context, r *store.Reader, c *ca.Cluster, authority *ca.CA) ([]*ca.CA, error) {
+	group := groupOf(c, authority)
+	var ready []*ca.CA
 	// Where an operator has advanced some by hand, the others catch up first.
-	for _, phase := range []openapi.Phase{openapi.PhaseStaged, openapi.PhaseActive, openapi.PhaseRetired} {
-		ready = slices.DeleteFunc(slices.Clone(group), func(ca *store.CA) bool {
-			return ca.Rotation.Phase != phase || inquiry{ca: ca, system: c.Name == policy.SystemCluster}.manual()
+	for _, phase := range []ca.Phase{ca.PhaseStaged, ca.PhaseActive, ca.PhaseRetired} {
+		ready = slices.DeleteFunc(slices.Clone(group), func(authority *ca.CA) bool {
+			return authority.Rotation.Phase != phase || evaluation{authority: authority, system: c.Name == ca.SystemCluster}.manual()
 		})
 		if len(ready) == 0 {
 			continue
 		}
-		for _, ca := range group {
-			if ca.Rotation.Phase != phase {
+		for _, authority := range group {
+			if authority.Rotation.Phase != phase {
 				continue
 			}
-			if q, err := s.inquire(ctx, r, c, ca); err != nil || q.progress().blocked > 0 {
+			if e, err := s.evaluate(ctx, r, c, authority); err != nil || e.progress().blocked > 0 {
 				return nil, err
 			}
 		}
@@ -79,17 +78,17 @@ func (s *Service) ready(ctx context.Context, r *store.Reader, c *store.Cluster, 
 }
 
 func (s *Service) proceed(ctx context.Context, cluster, name string) error {
-	return s.Store.Change(ctx, store.Service, cluster, func(tx *store.Tx, c *store.Cluster) error {
-		ca, err := c.CA(name)
+	return s.Store.Change(ctx, ca.ServiceActor, cluster, func(tx *store.Tx, c *ca.Cluster) error {
+		authority, err := c.CA(name)
 		if err != nil {
 			return err
 		}
-		ready, err := s.ready(ctx, &tx.Reader, c, ca)
+		ready, err := s.ready(ctx, &tx.Reader, c, authority)
 		if err != nil {
 			return err
 		}
-		for _, ca := range ready {
-			if err := takeStep(ctx, tx, ca, progress{}); err != nil {
+		for _, authority := range ready {
+			if err := takeStep(ctx, tx, authority, progress{}); err != nil {
 				return err
 			}
 		}

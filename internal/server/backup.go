@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"time"
 
 	"caserver/internal/backup"
 	"caserver/internal/localpg"
+	"caserver/internal/problem"
 	"caserver/internal/signer"
 	"caserver/internal/store"
 )
@@ -57,10 +59,18 @@ func Restore(ctx context.Context, s Storage, from io.Reader, dryRun bool) (*stor
 	b := &backend{}
 	url, err := b.locate(ctx, s, true)
 	if errors.Is(err, localpg.ErrInUse) {
-		return nil, store.ErrOccupied
+		return nil, withRemedy(store.ErrOccupied)
 	} else if err != nil {
 		return nil, err
 	}
 	err = store.Restore(ctx, url, &file.Manifest, file, time.Now())
-	return &file.Manifest, errors.Join(cmp.Or(file.Err(), err), b.close())
+	return &file.Manifest, errors.Join(cmp.Or(file.Err(), withRemedy(err)), b.close())
+}
+
+// withRemedy completes the store's refusal of a database that is not empty.
+func withRemedy(err error) error {
+	if problem.CodeOf(err) == problem.Conflict {
+		return fmt.Errorf("%w. Give a new, empty database, or a new --data-dir", err)
+	}
+	return err
 }

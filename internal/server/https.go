@@ -16,11 +16,10 @@ import (
 	"time"
 
 	"caserver/internal/access"
+	"caserver/internal/ca"
 	"caserver/internal/issuance"
 	"caserver/internal/pki"
-	"caserver/internal/policy"
 	"caserver/internal/store"
-	"caserver/openapi"
 )
 
 // HTTPS says where the service's own certificate comes from.
@@ -101,28 +100,28 @@ func (i *identity) refresh(ctx context.Context) (err error) {
 	return err
 }
 
-func (i *identity) servingCA(ctx context.Context) (*store.CA, *store.Generation, error) {
-	system, err := i.server.store.LastKnownCluster(ctx, policy.SystemCluster)
+func (i *identity) servingCA(ctx context.Context) (*ca.CA, *ca.Generation, error) {
+	system, err := i.server.store.LastKnownCluster(ctx, ca.SystemCluster)
 	if err != nil {
 		return nil, nil, err
 	}
-	return system.Signing(policy.ServingCA)
+	return system.Signing(ca.ServingCA)
 }
 
 func (i *identity) trust(ctx context.Context) (present, past []*x509.Certificate, err error) {
 	if supplied := i.supplied.Load(); supplied != nil {
 		return *supplied, nil, nil
 	}
-	ca, _, err := i.servingCA(ctx)
+	authority, _, err := i.servingCA(ctx)
 	if err != nil {
 		return nil, nil, err
 	}
-	for _, g := range ca.Generations {
-		if g.State == openapi.GenerationStateRetired && len(g.Chain) > 0 && !g.Compromised {
+	for _, g := range authority.Generations {
+		if g.State == ca.GenerationRetired && len(g.Chain) > 0 && !g.Compromised {
 			past = append(past, g.Chain[0])
 		}
 	}
-	return store.Map(ca.Trusted(), func(g *store.Generation) *x509.Certificate { return g.Chain[0] }), past, nil
+	return store.Map(authority.Trusted(), func(g *ca.Generation) *x509.Certificate { return g.Chain[0] }), past, nil
 }
 
 // renew goes through the one signing path, with a key that never leaves memory.
@@ -134,14 +133,14 @@ func (i *identity) renew(ctx context.Context) error {
 	now := i.server.store.Now()
 	if present := i.present.Load(); present != nil && i.issuer == active.ID && validAt(present.Leaf, now) {
 		// A certificate that ends with its CA would gain nothing.
-		if leaf := present.Leaf; now.Before(pki.RenewAfter(leaf.NotBefore, leaf.NotAfter)) || leaf.NotAfter.Equal(policy.ChainEnd(active.Chain)) {
+		if leaf := present.Leaf; now.Before(pki.RenewAfter(leaf.NotBefore, leaf.NotAfter)) || leaf.NotAfter.Equal(pki.ChainEnd(active.Chain)) {
 			return nil
 		}
 	}
 	if err := i.server.api.Rotation.ReviveServing(ctx); err != nil {
 		return err
 	}
-	key, err := pki.GenerateKey(openapi.KeyTypeP256)
+	key, err := pki.GenerateKey(pki.KeyTypeP256)
 	if err != nil {
 		return err
 	}
@@ -158,16 +157,16 @@ func (i *identity) renew(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	result, err := i.server.api.Issuance.Sign(ctx, access.Service(), issuance.Request{
-		Cluster: policy.SystemCluster, Profile: policy.ServingProfile, SignRequest: openapi.SignRequest{CSR: string(csr), Holder: store.Service.Name},
+	result, err := i.server.api.Issuance.Sign(ctx, access.Service().Cached(), issuance.Request{
+		Cluster: ca.SystemCluster, Profile: ca.ServingProfile, SignRequest: ca.SignRequest{CSR: string(csr), Holder: ca.ServiceActor.Name},
 	})
 	if err != nil {
 		return fmt.Errorf("the service's own certificate: %w", err)
 	}
-	chain, err := pki.ParseCertificates([]byte(result.Certificate + result.Chain))
+	leaf, err := x509.ParseCertificate(result.Certificate.DER)
 	if err == nil {
 		i.issuer = active.ID
-		i.present.Store(keyPair(chain, key))
+		i.present.Store(keyPair(append([]*x509.Certificate{leaf}, result.Intermediates...), key))
 	}
 	return err
 }

@@ -25,7 +25,7 @@ func TestAnOperatorsCertificateIsServedAndReplacedWithoutARestart(t *testing.T) 
 	must(company.Admin.PutNode(ctx, "web", "ca.example.com", openapi.NodeSpec{Roles: []string{"web"}}))
 	must(company.Admin.PutProfile(ctx, "web", "https", openapi.ProfileSpec{CA: "web", Usages: []openapi.Usage{"server"}, Roles: []string{"web"}}))
 	issue := func() (certificate, key []byte) {
-		private := must(pki.GenerateKey(openapi.KeyTypeP256))
+		private := must(pki.GenerateKey(pki.KeyTypeP256))
 		csr := string(must(pki.NewCSR(private, &x509.CertificateRequest{})))
 		return []byte(must(company.Admin.Sign(ctx, "web", "https", openapi.SignRequest{CSR: csr, Node: "ca.example.com"})).Certificate), must(pki.EncodePrivateKey(private))
 	}

@@ -9,7 +9,7 @@ import (
 
 const rotationPeriod = 500 * time.Millisecond
 
-// startJobs runs each job on every replica. Those that change shared state take turns through the database;
+// startJobs runs each job on every replica. Those that change shared state hold a lease in the database;
 // the others keep the replica's own memory current.
 func (s *Server) startJobs() {
 	var ctx context.Context
@@ -21,14 +21,14 @@ func (s *Server) startJobs() {
 	s.every(ctx, 10*time.Second, "counting agents", s.api.Registry.CountAgents)
 	s.every(ctx, 2*time.Second, "analysing tables", s.store.AnalyseOutgrown)
 	s.every(ctx, 10*time.Minute, "pruning", func(ctx context.Context) error {
-		if mine, err := s.store.TakeTurn(ctx, "prune", time.Hour); !mine {
+		if mine, err := s.store.LeaseJob(ctx, "prune", time.Hour); !mine {
 			return err
 		}
 		return s.store.Prune(ctx)
 	})
 }
 
-// warm keeps in memory what must be served while the database is away.
+// warm keeps in memory what must be served while the database is down.
 func (s *Server) warm(ctx context.Context) error {
 	clusters, err := s.store.AllClusters(ctx)
 	if err != nil {

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"caserver/internal/ca"
 	"caserver/internal/store"
 )
 
@@ -31,7 +32,7 @@ func (s *Server) join(ctx context.Context, address net.Addr) {
 func (s *Server) leave() {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
-	s.store.Withdraw(ctx, s.presence.Name)
+	s.store.RemoveReplica(ctx, s.presence.Name)
 }
 
 // watchMasterKeys follows the master key file, and says in the database which keys it holds.
@@ -43,7 +44,7 @@ func (s *Server) watchMasterKeys(ctx context.Context) error {
 	held, unreadable := s.signer.Reload()
 	missing := s.signer.CheckMasterKeys(needed)
 	s.lacksKey.Store(missing != nil)
-	if p := &s.presence; !slices.Equal(held, p.MasterKeyIDs) || time.Since(p.told) > store.ReplicaLife/3 {
+	if p := &s.presence; !slices.Equal(held, p.MasterKeyIDs) || time.Since(p.told) > store.ReplicaTimeout/3 {
 		if err := s.store.Announce(ctx, store.Replica{Name: p.Name, MasterKeyIDs: held}); err != nil {
 			return err
 		}
@@ -112,7 +113,7 @@ type Resealing struct {
 // RotateMasterKey seals every key under the first one of the master key file, in one transaction, once all running
 // replicas hold it. The private Postgres has one server and one file, so there it first adds a new key, unless an
 // interrupted rotation has left one.
-func RotateMasterKey(ctx context.Context, s Storage, patience time.Duration) (*Resealing, error) {
+func RotateMasterKey(ctx context.Context, s Storage, timeout time.Duration) (*Resealing, error) {
 	b, err := s.openForCommand(ctx)
 	if err != nil {
 		return nil, err
@@ -120,7 +121,7 @@ func RotateMasterKey(ctx context.Context, s Storage, patience time.Duration) (*R
 	defer b.close()
 	if s.DatabaseURL == "" {
 		// The lock keeps two rotations from writing the file at once.
-		err := b.store.ChangeService(ctx, store.Service, func(tx *store.Tx) error {
+		err := b.store.ChangeService(ctx, ca.ServiceActor, func(tx *store.Tx) error {
 			keys, err := b.masterKeys(ctx, &tx.Reader)
 			if err != nil || !keys[0].InUse {
 				return err
@@ -132,8 +133,8 @@ func RotateMasterKey(ctx context.Context, s Storage, patience time.Duration) (*R
 		}
 	}
 	result := &Resealing{File: s.keyFile()}
-	for deadline := time.Now().Add(patience); ; time.Sleep(250 * time.Millisecond) {
-		err := b.store.ChangeService(ctx, store.Service, func(tx *store.Tx) error { return b.reseal(ctx, tx, result) })
+	for deadline := time.Now().Add(timeout); ; time.Sleep(250 * time.Millisecond) {
+		err := b.store.ChangeService(ctx, ca.ServiceActor, func(tx *store.Tx) error { return b.reseal(ctx, tx, result) })
 		if !errors.Is(err, ErrReplicasLackKey) || time.Now().After(deadline) {
 			return result, err
 		}
@@ -150,7 +151,7 @@ func (b *backend) reseal(ctx context.Context, tx *store.Tx, result *Resealing) e
 		return fmt.Errorf("%w. Add it on %s, and run this again", ErrReplicasLackKey, strings.Join(next.Lacking, ", "))
 	}
 	result.ID = next.ID
-	result.Resealed, err = tx.Reseal(ctx, next.ID, func(g *store.Generation) error { return b.signer.Reseal(g, next.ID) })
+	result.Resealed, err = tx.Reseal(ctx, next.ID, func(g *ca.Generation) error { return b.signer.Reseal(g, next.ID) })
 	if result.Resealed > 0 {
 		tx.Record("masterkey.rotate", next.ID, "%d keys sealed anew", result.Resealed)
 	}

@@ -29,6 +29,7 @@ import (
 	"caserver/internal/registry"
 	"caserver/internal/revocation"
 	"caserver/internal/rotation"
+	"caserver/internal/signer"
 	"caserver/internal/store"
 )
 
@@ -38,7 +39,7 @@ const (
 	readTimeout     = 10 * time.Second
 	writeTimeout    = 90 * time.Second
 	idleTimeout     = 30 * time.Second
-	largestHeader   = 16 << 10
+	maxHeaderBytes  = 16 << 10
 	shutdownTimeout = 20 * time.Second
 )
 
@@ -49,6 +50,8 @@ type Config struct {
 	Listen  string
 	Log     *slog.Logger
 	Now     func() time.Time
+	// KeyStore, unless nil, returns the key store to sign with in place of the one of sealed keys.
+	KeyStore func(sealed signer.KeyStore) signer.KeyStore
 }
 
 // Server is a running replica.
@@ -95,6 +98,9 @@ func Start(ctx context.Context, config Config) (_ *Server, err error) {
 	if s.backend, err = config.Storage.open(ctx, store.Config{Now: config.Now, Log: config.Log, OnCommit: metrics.Committed}, true); err != nil {
 		return nil, err
 	}
+	if config.KeyStore != nil {
+		s.signer.Keys = config.KeyStore(s.signer.Keys)
+	}
 	handler, err := s.wire(metrics)
 	if err != nil {
 		return nil, err
@@ -110,20 +116,21 @@ func Start(ctx context.Context, config Config) (_ *Server, err error) {
 
 func (s *Server) wire(metrics *api.Metrics) (http.Handler, error) {
 	s.identity = &identity{server: s}
-	authority := access.New(s.store)
+	authenticator := access.NewAuthenticator(s.store, s.store.Now)
 	s.api = &api.API{
-		Access:     authority,
-		Registry:   &registry.Registry{Store: s.store, Signer: s.signer, OwnHTTPS: s.config.HTTPS.own()},
-		Issuance:   &issuance.Service{Store: s.store, Signer: s.signer, Access: authority, OnIssue: metrics.Issued},
-		Revocation: &revocation.Service{Store: s.store, Signer: s.signer},
-		Rotation:   &rotation.Service{Store: s.store, Signer: s.signer},
-		Inventory:  &inventory.Inventory{Store: s.store},
-		Metrics:    metrics, Log: s.config.Log,
+		Authenticator: authenticator,
+		Tokens:        &access.Tokens{Store: s.store, Authenticator: authenticator},
+		Registry:      &registry.Registry{Store: s.store, Signer: s.signer, OwnHTTPS: s.config.HTTPS.own()},
+		Issuance:      &issuance.Service{Store: s.store, Signer: s.signer, Authenticator: authenticator, OnIssue: metrics.Issued},
+		Revocation:    &revocation.Service{Store: s.store, Signer: s.signer},
+		Rotation:      &rotation.Service{Store: s.store, Signer: s.signer},
+		Inventory:     &inventory.Inventory{Store: s.store},
+		Metrics:       metrics, Log: s.config.Log,
 		Ready: s.ready, Trust: s.identity.trust, Failures: edge.Failures{Log: s.config.Log, RecordRefusal: s.store.RecordRefusal},
 	}
 	router, err := s.api.Router()
 	pages := &console.Console{
-		Access: authority, Registry: s.api.Registry, Issuance: s.api.Issuance, Rotation: s.api.Rotation, Inventory: s.api.Inventory,
+		Authenticator: authenticator, Registry: s.api.Registry, Issuance: s.api.Issuance, Rotation: s.api.Rotation, Inventory: s.api.Inventory,
 		Sessions: s.signer.Sessions(), Failures: s.api.Failures, Now: s.store.Now,
 	}
 	return pages.Before(router), err
@@ -170,7 +177,7 @@ func (s *Server) serve(listener net.Listener, handler http.Handler) {
 		Handler: handler, Protocols: &protocols,
 		// A client's certificate is judged by package access, which knows each one that was issued.
 		TLSConfig:         &tls.Config{GetCertificate: s.identity.forHandshake, ClientAuth: tls.RequestClientCert, MinVersion: tls.VersionTLS12},
-		ReadHeaderTimeout: headerTimeout, ReadTimeout: readTimeout, WriteTimeout: writeTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: largestHeader,
+		ReadHeaderTimeout: headerTimeout, ReadTimeout: readTimeout, WriteTimeout: writeTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,
 		// What net/http logs is failed handshakes, which anyone can cause.
 		ErrorLog: slog.NewLogLogger(s.config.Log.Handler(), slog.LevelDebug),
 	}
@@ -197,7 +204,7 @@ func (s *Server) Stop() error {
 		s.http.Close()
 	}
 	s.stopJobs()
-	// Building a list outlasts its caller, and its commit may be waiting for a standby that is down.
+	// Building a CRL outlasts its caller, and its commit may be waiting for a standby that is down.
 	defer time.AfterFunc(2*time.Second, s.store.Interrupt).Stop()
 	s.jobs.Wait()
 	s.leave()

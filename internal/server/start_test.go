@@ -20,6 +20,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"caserver/internal/ca"
 	"caserver/internal/pgtest"
 	"caserver/internal/pki"
 	"caserver/internal/server"
@@ -97,7 +98,7 @@ func startWithNode(t *testing.T) *servertest.Service {
 }
 
 func newCSR() string {
-	return string(must(pki.NewCSR(must(pki.GenerateKey(openapi.KeyTypeP256)), &x509.CertificateRequest{})))
+	return string(must(pki.NewCSR(must(pki.GenerateKey(pki.KeyTypeP256)), &x509.CertificateRequest{})))
 }
 
 func sign(t *testing.T, s *servertest.Service) *openapi.SignResult {
@@ -173,7 +174,7 @@ func TestBackgroundWorkIsDoneOnceAcrossReplicas(t *testing.T) {
 	must(s.Admin.StartRotation(ctx, "data", "unused", openapi.RotationSpec{}))
 	eventually(t, "the rotation", func() bool { return must(third.Admin.GetRotation(ctx, "data", "unused")).Phase == openapi.PhaseDone })
 	seen := map[string]bool{}
-	for _, event := range must(s.Admin.ListAudit(ctx, openapi.ListAuditParams{Cluster: "data", Actor: store.Service.Name})).Items {
+	for _, event := range must(s.Admin.ListAudit(ctx, openapi.ListAuditParams{Cluster: "data", Actor: ca.ServiceActor.Name})).Items {
 		if seen[event.Action+event.Detail] {
 			t.Errorf("done twice: %+v", event)
 		}
@@ -192,7 +193,7 @@ func TestBackgroundWorkIsDoneOnceAcrossReplicas(t *testing.T) {
 		db := must(store.Open(ctx, store.Config{URL: s.Storage.DatabaseURL, Now: time.Now, Log: slog.New(slog.DiscardHandler)}))
 		defer db.Close()
 		asking.Go(func() {
-			if must(db.TakeTurn(ctx, "hourly", time.Hour)) {
+			if must(db.LeaseJob(ctx, "hourly", time.Hour)) {
 				turns.Add(1)
 			}
 		})

@@ -14,8 +14,8 @@ import (
 	"github.com/google/renameio/v2"
 
 	"caserver/internal/access"
+	"caserver/internal/ca"
 	"caserver/internal/localpg"
-	"caserver/internal/policy"
 	"caserver/internal/problem"
 	"caserver/internal/signer"
 	"caserver/internal/store"
@@ -102,7 +102,7 @@ func (s Storage) open(ctx context.Context, config store.Config, serving bool) (_
 	if b.store, err = store.Open(ctx, config); err != nil {
 		return nil, err
 	}
-	_, err = b.store.Cluster(ctx, policy.SystemCluster)
+	_, err = b.store.Cluster(ctx, ca.SystemCluster)
 	if b.empty = problem.CodeOf(err) == problem.NotFound; err != nil && !b.empty {
 		return nil, err
 	}
@@ -172,8 +172,8 @@ func RecoverAdmin(ctx context.Context, s Storage) (token string, err error) {
 		return "", err
 	}
 	defer b.close()
-	err = b.store.ChangeService(ctx, store.Service, func(tx *store.Tx) error {
-		token, err = access.MintAdmin(ctx, tx, "recover-admin")
+	err = b.store.ChangeService(ctx, ca.ServiceActor, func(tx *store.Tx) error {
+		token, err = access.CreateAdminToken(ctx, tx, "recover-admin")
 		return err
 	})
 	if err == nil && s.has(URLFile) {

@@ -3,6 +3,7 @@ package signer
 import (
 	"cmp"
 	"context"
+	"crypto"
 	"crypto/ed25519"
 	"crypto/rand"
 	"crypto/x509"
@@ -11,11 +12,10 @@ import (
 	"fmt"
 	"time"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
-	"caserver/internal/store"
-	"caserver/openapi"
 )
 
 const defaultLifetime = 3650 * 24 * time.Hour
@@ -25,7 +25,7 @@ const caUsage = x509.KeyUsageCertSign | x509.KeyUsageCRLSign | x509.KeyUsageDigi
 // identity is the template of a generation's certificate: that of the one it renews, else a new one. Each new
 // generation has a subject of its own, so that no verifier must tell two apart by key identifier. It has no
 // path length, or it could not vouch for its successor.
-func identity(g *store.Generation, renews *x509.Certificate) x509.Certificate {
+func identity(g *ca.Generation, renews *x509.Certificate) x509.Certificate {
 	if renews != nil {
 		return *renews
 	}
@@ -35,8 +35,8 @@ func identity(g *store.Generation, renews *x509.Certificate) x509.Certificate {
 	}
 }
 
-// An Authority is what a new generation is made from.
-type Authority struct {
+// Material is what a new generation is made from.
+type Material struct {
 	Key Key
 	// Chain is set for one that was made elsewhere.
 	Chain []*x509.Certificate
@@ -48,42 +48,37 @@ type Authority struct {
 	Lifetime time.Duration
 }
 
-// ImportAuthority checks a CA that was made elsewhere.
-func ImportAuthority(pair openapi.KeyPair, now time.Time) (a Authority, err error) {
-	if a.Key, err = ImportKey(pair.Key); err != nil {
-		return a, err
+// ImportCA checks a CA that was made elsewhere.
+func ImportCA(certificates, key string, now time.Time) (m Material, err error) {
+	if m.Key, err = ImportKey(key); err != nil {
+		return m, err
 	}
-	a.Chain, err = policy.Authority(pair.Certificate, a.Key.Public(), now)
-	return a, err
+	m.Chain, err = policy.ParseCAChain(certificates, m.Key.Public(), now)
+	return m, err
 }
 
-// Equip gives a generation its sealed key, and its certificate or CSR. Its cluster, CA and number must be set.
-func (s *Signer) Equip(ctx context.Context, tx *store.Tx, g *store.Generation, a Authority) (err error) {
+// InitGeneration gives a generation its public key, and its certificate or CSR. Its cluster, CA and number must be
+// set. It signs, so it comes before the transaction in which Seal completes the generation.
+func InitGeneration(g *ca.Generation, m Material, now time.Time) (err error) {
+	g.PublicKey, g.KeyHash = m.Key.Public(), pki.HashKey(m.Key.Public())
 	switch {
-	case g.CA == policy.ServiceAccount:
-	case a.External:
-		g.CSR, err = request(g, a.Key, a.Renews)
-	case a.Chain != nil:
-		g.Chain = a.Chain
+	case g.CA == ca.ServiceAccount:
+	case m.External:
+		g.CSR, err = request(g, m.Key, m.Renews)
+	case m.Chain != nil:
+		g.Chain = m.Chain
 	default:
-		template := identity(g, a.Renews)
-		template.NotBefore, template.NotAfter = tx.Now.Add(-policy.Backdate), tx.Now.Add(cmp.Or(a.Lifetime, defaultLifetime))
+		template := identity(g, m.Renews)
+		template.NotBefore, template.NotAfter = now.Add(-policy.Backdate), now.Add(cmp.Or(m.Lifetime, defaultLifetime))
 		g.Chain = make([]*x509.Certificate, 1)
-		g.Chain[0], err = create(&template, &template, a.Key.Public(), a.Key)
+		g.Chain[0], err = create(&template, &template, m.Key.Public(), m.Key.private)
 	}
-	if err != nil {
-		return err
-	}
-	master, err := s.sealingKey(ctx, tx)
-	if err != nil {
-		return err
-	}
-	return master.seal(g, a.Key)
+	return err
 }
 
 // CrossSign lets those who trust only an old generation verify the leaves of its successor.
-func (s *Signer) CrossSign(old *store.Generation, successor *x509.Certificate, now time.Time) (*x509.Certificate, error) {
-	key, err := s.KeyOf(old)
+func (s *Signer) CrossSign(ctx context.Context, old *ca.Generation, successor *x509.Certificate, now time.Time) (*x509.Certificate, error) {
+	key, err := s.Keys.Open(ctx, old)
 	if err != nil {
 		return nil, err
 	}
@@ -95,10 +90,10 @@ func (s *Signer) CrossSign(old *store.Generation, successor *x509.Certificate, n
 	return create(&template, old.Chain[0], successor.PublicKey, key)
 }
 
-func create(template, issuer *x509.Certificate, public any, key Key) (*x509.Certificate, error) {
+func create(template, issuer *x509.Certificate, public any, key crypto.Signer) (*x509.Certificate, error) {
 	template.SerialNumber, template.SignatureAlgorithm = pki.NewSerial().Int(), x509.UnknownSignatureAlgorithm
 	template.KeyUsage |= caUsage
-	der, err := x509.CreateCertificate(rand.Reader, template, issuer, public, key.private)
+	der, err := x509.CreateCertificate(rand.Reader, template, issuer, public, key)
 	if err != nil {
 		return nil, err
 	}
@@ -106,7 +101,7 @@ func create(template, issuer *x509.Certificate, public any, key Key) (*x509.Cert
 }
 
 // request makes the DER CSR that an outside root signs for a generation.
-func request(g *store.Generation, key Key, renews *x509.Certificate) ([]byte, error) {
+func request(g *ca.Generation, key Key, renews *x509.Certificate) ([]byte, error) {
 	template := identity(g, renews)
 	isCA, err := asn1.Marshal(struct{ IsCA bool }{true})
 	if err != nil {

@@ -51,7 +51,7 @@ func readKeyring(path string) ([]masterKey, error) {
 		return nil, fmt.Errorf("the master key file cannot be read: %w", err)
 	}
 	var ring []masterKey
-	for i, line := range strings.Split(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(pki.Text(data)), "\n") {
+	for i, line := range strings.Split(pki.Text(data), "\n") {
 		if line = strings.TrimSpace(line); line == "" || line[0] == '#' {
 			continue
 		}

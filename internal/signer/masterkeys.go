@@ -1,7 +1,6 @@
 package signer
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -11,7 +10,6 @@ import (
 	"github.com/google/renameio/v2"
 
 	"caserver/internal/pki"
-	"caserver/internal/store"
 )
 
 // Reload reads the master key file again, and returns the IDs of its keys in order.
@@ -20,11 +18,13 @@ func (s *Signer) Reload() ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
+	var ids []string
 	for _, key := range ring {
 		s.seen.LoadOrStore(key.id, key)
+		ids = append(ids, key.id)
 	}
 	s.ring.Store(&ring)
-	return store.Map(ring, func(key masterKey) string { return key.id }), nil
+	return ids, nil
 }
 
 // masterKey reads the file again for an unknown ID, so that a key added to it needs no restart.
@@ -49,29 +49,6 @@ func (s *Signer) CheckMasterKeys(ids []string) error {
 		}
 	}
 	return nil
-}
-
-// sealingKey is the one that the database already uses, whatever comes first in this replica's file. So only a
-// rotation, which waits for every replica, brings a new key into use.
-func (s *Signer) sealingKey(ctx context.Context, tx *store.Tx) (masterKey, error) {
-	ids, err := tx.MasterKeyIDs(ctx)
-	if err != nil || len(ids) == 0 {
-		return (*s.ring.Load())[0], err
-	}
-	return s.masterKey(ids[0])
-}
-
-// Reseal seals a generation's key under another master key.
-func (s *Signer) Reseal(g *store.Generation, masterKeyID string) error {
-	master, err := s.masterKey(masterKeyID)
-	if err != nil {
-		return err
-	}
-	key, err := s.KeyOf(g)
-	if err != nil {
-		return err
-	}
-	return master.seal(g, key)
 }
 
 // AddMasterKey puts a new key first in the file. The file keeps its other lines, its owner and its mode, and is

@@ -7,9 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
-	"caserver/internal/store"
-	"caserver/openapi"
 )
 
 func open(t *testing.T, content []byte) (*Signer, error) {
@@ -21,21 +20,21 @@ func open(t *testing.T, content []byte) (*Signer, error) {
 }
 
 // sealed returns a function that gives the same generation as it would be read from the database.
-func sealed(t *testing.T, master []byte) func() *store.Generation {
+func sealed(t *testing.T, master []byte) func() *ca.Generation {
 	s, err := open(t, master)
 	if err != nil {
 		t.Fatal(err)
 	}
-	key, err := GenerateKey(openapi.KeyTypeP256)
+	key, err := GenerateKey(pki.KeyTypeP256)
 	if err != nil {
 		t.Fatal(err)
 	}
-	g := &store.Generation{Cluster: "prod", CA: "etcd", Number: 1}
-	if err := (*s.ring.Load())[0].seal(g, key); err != nil {
+	g := &ca.Generation{Cluster: "prod", CA: "etcd", Number: 1, KeyHash: pki.HashKey(key.Public())}
+	if err := s.Seal(g, key, nil); err != nil {
 		t.Fatal(err)
 	}
-	return func() *store.Generation {
-		return &store.Generation{Cluster: g.Cluster, CA: g.CA, Number: g.Number, KeyHash: g.KeyHash, MasterKeyID: g.MasterKeyID, SealedKey: bytes.Clone(g.SealedKey)}
+	return func() *ca.Generation {
+		return &ca.Generation{Cluster: g.Cluster, CA: g.CA, Number: g.Number, KeyHash: g.KeyHash, MasterKeyID: g.MasterKeyID, SealedKey: bytes.Clone(g.SealedKey)}
 	}
 }
 
@@ -46,12 +45,12 @@ func TestASealedKeyOpensOnlyInItsOwnRowUnderItsOwnMasterKey(t *testing.T) {
 	if key, err := s.KeyOf(row()); err != nil || pki.HashKey(key.Public()) != row().KeyHash {
 		t.Fatal(err)
 	}
-	for name, tamper := range map[string]func(*store.Generation){
-		"cluster":    func(g *store.Generation) { g.Cluster = "test" },
-		"CA":         func(g *store.Generation) { g.CA = "service-account" },
-		"number":     func(g *store.Generation) { g.Number++ },
-		"public key": func(g *store.Generation) { g.KeyHash[0]++ },
-		"bytes":      func(g *store.Generation) { g.SealedKey[20]++ },
+	for name, tamper := range map[string]func(*ca.Generation){
+		"cluster":    func(g *ca.Generation) { g.Cluster = "test" },
+		"CA":         func(g *ca.Generation) { g.CA = "service-account" },
+		"number":     func(g *ca.Generation) { g.Number++ },
+		"public key": func(g *ca.Generation) { g.KeyHash[0]++ },
+		"bytes":      func(g *ca.Generation) { g.SealedKey[20]++ },
 	} {
 		g := row()
 		tamper(g)

@@ -5,17 +5,17 @@ import (
 	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5"
+	"caserver/internal/ca"
 
-	"caserver/openapi"
+	"github.com/jackc/pgx/v5"
 )
 
 const insertEvent = "INSERT INTO audit (at, cluster_id, actor, source, action, target, detail) VALUES ($1, $2, $3, $4, $5, $6, $7)"
 
-func eventRow(at time.Time, clusterID int64, by Actor, action, target, detail string) []any {
-	fit := func(text string, most int) string {
-		if len(text) > most {
-			text = text[:most] + "…"
+func eventRow(at time.Time, clusterID int64, by ca.Actor, action, target, detail string) []any {
+	fit := func(text string, maxBytes int) string {
+		if len(text) > maxBytes {
+			text = text[:maxBytes] + "…"
 		}
 		return strings.ReplaceAll(strings.ToValidUTF8(text, ""), "\x00", "")
 	}
@@ -23,7 +23,7 @@ func eventRow(at time.Time, clusterID int64, by Actor, action, target, detail st
 }
 
 // RecordRefusal adds an event that belongs to no change, under the named cluster if there is one.
-func (s *Store) RecordRefusal(ctx context.Context, by Actor, cluster, target, detail string) error {
+func (s *Store) RecordRefusal(ctx context.Context, by ca.Actor, cluster, target, detail string) error {
 	var clusterID int64
 	if cluster != "" {
 		if c, err := s.Cluster(ctx, cluster); err == nil {
@@ -44,7 +44,7 @@ type AuditFilter struct {
 }
 
 // Audit searches the trail, newest first. A certificate's own row is the record of its issue.
-func (r *Reader) Audit(ctx context.Context, f AuditFilter, page Page) ([]openapi.AuditEvent, string, error) {
+func (r *Reader) Audit(ctx context.Context, f AuditFilter, page ca.Page) ([]ca.AuditEvent, string, error) {
 	q, err := newSearch(page)
 	if err != nil {
 		return nil, "", err
@@ -54,7 +54,7 @@ func (r *Reader) Audit(ctx context.Context, f AuditFilter, page Page) ([]openapi
 		if clusters, err = all(ctx, r, pgx.RowTo[int64], "SELECT id FROM clusters WHERE name = $1", f.Cluster); err != nil {
 			return nil, "", err
 		} else if len(clusters) == 0 {
-			return nil, "", NoCluster(f.Cluster)
+			return nil, "", ca.NoCluster(f.Cluster)
 		}
 	}
 	if len(clusters) == 1 {
@@ -73,22 +73,15 @@ func (r *Reader) Audit(ctx context.Context, f AuditFilter, page Page) ([]openapi
 		SELECT issued_at AS at, serial AS key, cluster_id, actor, source,
 			CASE WHEN imported THEN 'certificate.import' ELSE 'certificate.issue' END AS action, encode(serial, 'hex') AS target,
 			concat('profile ', profile, ', holder ', holder, ', class ' || nullif(class, ''), ', on behalf of ' || nullif(on_behalf_of, '')) AS detail
-		FROM `
-	// An actor has an index of its own. Any other page is found as the inventory finds it.
-	issued := func(condition string) string {
-		if f.Actor != "" {
-			return "certificates WHERE " + condition
-		}
-		return "certificates WHERE serial = ANY(ARRAY(SELECT serial FROM (" + lastIssuedOf(q, f, clusters, condition) + ") page))"
-	}
+		FROM certificates`
 	var sources []string
 	switch f.Action {
 	case "":
-		sources = []string{events, issues + issued("true")}
+		sources = []string{events, issues}
 	case "certificate.issue":
-		sources = []string{issues + issued("NOT imported")}
+		sources = []string{issues + " WHERE NOT imported"}
 	case "certificate.import":
-		sources = []string{issues + "certificates WHERE imported"}
+		sources = []string{issues + " WHERE imported"}
 	default:
 		q.args["action"] = f.Action
 		sources = []string{events + " WHERE action = @action"}
@@ -97,7 +90,7 @@ func (r *Reader) Audit(ctx context.Context, f AuditFilter, page Page) ([]openapi
 		sources[i] = "(SELECT * FROM (" + source + ") e" + q.clause() + order + ")"
 	}
 	type event struct {
-		openapi.AuditEvent
+		ca.AuditEvent
 		key []byte
 	}
 	found, err := all(ctx, r, func(row pgx.CollectableRow) (e event, err error) {
@@ -106,22 +99,10 @@ func (r *Reader) Audit(ctx context.Context, f AuditFilter, page Page) ([]openapi
 		return e, err
 	}, "SELECT at, key, coalesce((SELECT name FROM clusters WHERE id = cluster_id), ''), actor, source, action, target, detail FROM ("+
 		strings.Join(sources, " UNION ALL ")+") e"+order, q.arguments()...)
-	found, cursor := cut(q, found, func(e event) position { return position{e.Time, e.key} })
-	items := make([]openapi.AuditEvent, len(found))
+	found, cursor := endPage(q, found, func(e event) position { return position{e.Time, e.key} })
+	items := make([]ca.AuditEvent, len(found))
 	for i, e := range found {
 		items[i] = e.AuditEvent
 	}
 	return items, cursor, err
-}
-
-// lastIssuedOf selects a page of certificates from each of some clusters, or with zero from all.
-func lastIssuedOf(q *search, f AuditFilter, clusters []int64, condition string) string {
-	return "(" + strings.Join(Map(clusters, func(cluster int64) string {
-		rows := q.part()
-		rows.where(condition, inCluster(cluster))
-		filter(rows, "issued_at >= @since", "since", f.Since)
-		filter(rows, "issued_at < @until", "until", f.Until)
-		lastIssued.resume(rows)
-		return lastIssued.merge(everything.kinds(inCluster(cluster)), everything, rows.clause())
-	}), ") UNION ALL (") + ")"
 }

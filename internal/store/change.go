@@ -6,29 +6,21 @@ import (
 	"fmt"
 	"time"
 
+	"caserver/internal/ca"
+
 	"github.com/jackc/pgx/v5"
 )
 
 // begin fixes the isolation level, because each statement after the lock must see what was committed before it.
 const begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
 
-// An Actor is who causes a change, and from which address.
-type Actor struct {
-	Name   string
-	Source string
-}
-
-// Service is the actor of what the service does by itself.
-var Service = Actor{Name: "caserver"}
-
 // A Tx is one atomic, durable change, with its audit records.
 type Tx struct {
 	Reader
-	// Now is when the change got its turn.
+	// Now is when the change got its lock.
 	Now time.Time
 
-	conn      *pgx.Conn
-	by        Actor
+	by        ca.Actor
 	clusterID int64
 	closing   pgx.Batch
 }
@@ -39,7 +31,7 @@ func (tx *Tx) Record(action, target, format string, args ...any) {
 }
 
 // ChangeService runs change while no other change to any cluster does.
-func (s *Store) ChangeService(ctx context.Context, by Actor, change func(*Tx) error) error {
+func (s *Store) ChangeService(ctx context.Context, by ca.Actor, change func(*Tx) error) error {
 	var opening pgx.Batch
 	opening.Queue(begin)
 	opening.Queue("SELECT begin_change('{0}')")
@@ -47,7 +39,7 @@ func (s *Store) ChangeService(ctx context.Context, by Actor, change func(*Tx) er
 }
 
 // Change runs change while no other change to the cluster does, and gives it the cluster as it is then.
-func (s *Store) Change(ctx context.Context, by Actor, cluster string, change func(*Tx, *Cluster) error) error {
+func (s *Store) Change(ctx context.Context, by ca.Actor, cluster string, change func(*Tx, *ca.Cluster) error) error {
 	var locked int64
 	var heads []clusterHead
 	var opening pgx.Batch
@@ -62,7 +54,7 @@ func (s *Store) Change(ctx context.Context, by Actor, cluster string, change fun
 	})
 	return s.transact(ctx, by, &opening, func(tx *Tx) error {
 		if len(heads) == 0 || heads[0].ID != locked {
-			return NoCluster(cluster)
+			return ca.NoCluster(cluster)
 		}
 		c, err := tx.clusterAt(ctx, heads[0])
 		if err != nil {
@@ -76,8 +68,8 @@ func (s *Store) Change(ctx context.Context, by Actor, cluster string, change fun
 	})
 }
 
-func (s *Store) transact(ctx context.Context, by Actor, opening *pgx.Batch, change func(*Tx) error) error {
-	if s.away.Load() {
+func (s *Store) transact(ctx context.Context, by ca.Actor, opening *pgx.Batch, change func(*Tx) error) error {
+	if s.databaseDown.Load() {
 		return errUnavailable
 	}
 	conn, err := s.pool.Acquire(ctx)
@@ -86,7 +78,7 @@ func (s *Store) transact(ctx context.Context, by Actor, opening *pgx.Batch, chan
 	}
 	// The pool closes a connection that comes back inside a transaction, so no path leaves one open.
 	defer conn.Release()
-	tx := &Tx{Reader: Reader{store: s, db: conn}, conn: conn.Conn(), by: by}
+	tx := &Tx{Reader: Reader{store: s, db: conn}, by: by}
 	if err = tx.send(ctx, opening); err == nil {
 		tx.Now = s.Now()
 		err = change(tx)

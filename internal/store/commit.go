@@ -5,66 +5,78 @@ import (
 	"context"
 	"errors"
 	"runtime"
-	"sync"
-	"sync/atomic"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
 	"caserver/internal/problem"
 )
 
 const (
-	// QueueBound is the most certificates that may be between signing and their commit.
-	QueueBound = 2048
-	// largestBatch bounds how long one commit keeps a cluster's lock.
-	largestBatch  = 512
+	// MaxQueued is the most certificates that may wait for a commit.
+	MaxQueued = 2048
+	// maxBatch bounds how long one commit keeps a cluster's lock.
+	maxBatch      = 512
 	commitTimeout = 10 * time.Second
-	// calmAfter is how many candidates in a row must have been alone before the next is expected to be.
-	calmAfter = 2
 )
 
-// ErrOverloaded is the refusal of a request that finds the queue full.
-var ErrOverloaded = problem.New(problem.Overloaded, "the service has %d signing requests in progress. Try again in a second.", QueueBound)
+var (
+	// ErrStale means that a candidate failed the commit check, so its request must be decided again on fresh state.
+	ErrStale = errors.New("the decision rests on state that has changed")
+	// ErrOverloaded is the refusal of a request that finds the queue full.
+	ErrOverloaded = problem.New(problem.Overloaded, "the service has %d signing requests in progress. Try again in a second.", MaxQueued)
+)
 
-// traffic is the candidates that are being signed or committed.
-type traffic struct {
-	queue chan *Candidate
-	// committing is held for each commit, so that a replica has one at a time.
-	committing sync.Mutex
-	present    atomic.Int64
-	loners     atomic.Int64
+// Conditions are what the commit check holds a certificate to. It skips those that are zero, but for the first.
+type Conditions struct {
+	ClusterRevision int64
+	NodeRevision    int64
+	// TokenID must exist, and the certificate with serial Credential must not be revoked.
+	TokenID    string
+	Credential pki.Serial
+	// SingleUse names something that allows one certificate only. It must be unused, and is used up.
+	SingleUse string
 }
 
-// arrive reports whether the candidate is likely to have its commit to itself.
-func (t *traffic) arrive() bool {
-	if t.present.Add(1) > 1 {
-		t.loners.Store(0)
-		return false
-	}
-	return t.loners.Add(1) > calmAfter
+// A Candidate is a signed certificate that has yet to be committed.
+type Candidate struct {
+	*ca.Certificate
+	Conditions
+	// Change, unless nil, is made by ChangeBy in the certificate's transaction, once that has passed the check.
+	// If it fails, neither is stored.
+	Change   func(*Tx, *ca.Cluster) error
+	ChangeBy ca.Actor
+
+	done chan error
 }
 
-// Commit signs a certificate, and returns nil once it is durable. Certificates that arrive during one commit share
-// the next. After any other result the certificate must not leave the process, though a lost connection may have
+// Commit returns nil once the certificate is durable, ErrStale if its conditions no longer hold, and a refusal if its
+// key is another's. After any error the certificate must not leave the process, though a lost connection may have
 // stored it.
+//
+// Candidates that arrive during one commit share the next. One with a Change has a transaction to itself, since that
+// may fail.
 func (s *Store) Commit(ctx context.Context, c *Candidate) error {
-	if s.away.Load() {
+	if c.Change != nil {
+		return s.Change(ctx, c.ChangeBy, c.Cluster, func(tx *Tx, cluster *ca.Cluster) error {
+			var batch pgx.Batch
+			verdicts := queueCommit(&batch, []*Candidate{c})
+			if err := tx.send(ctx, &batch); err != nil || verdicts[0] != nil {
+				return cmp.Or(err, verdicts[0])
+			}
+			return c.Change(tx, cluster)
+		})
+	}
+	if s.databaseDown.Load() {
 		return errUnavailable
-	}
-	alone := s.traffic.arrive()
-	defer s.traffic.present.Add(-1)
-	if alone && !s.pooled && s.traffic.committing.TryLock() {
-		defer s.traffic.committing.Unlock()
-		return s.commitAlone(context.WithoutCancel(ctx), c)
-	}
-	if err := c.sign(); err != nil {
-		return err
 	}
 	c.done = make(chan error, 1)
 	select {
-	case s.traffic.queue <- c:
+	case s.queue <- c:
 	default:
 		return ErrOverloaded
 	}
@@ -77,114 +89,114 @@ func (s *Store) Commit(ctx context.Context, c *Candidate) error {
 }
 
 // QueueLength is the number of certificates that wait for the next commit.
-func (s *Store) QueueLength() int { return len(s.traffic.queue) }
+func (s *Store) QueueLength() int { return len(s.queue) }
 
-// commitAlone saves a lone request the handover to the writer, and signs while the database works.
-func (s *Store) commitAlone(ctx context.Context, c *Candidate) error {
-	sign := sync.OnceValue(c.sign)
-	var unsigned error
-	refused, err := s.commitThrough(ctx, 1, func(ctx context.Context, conn *pgx.Conn) (refusals, error) {
-		return commitInHalves(ctx, conn, c, func() error { unsigned = sign(); return unsigned })
-	})
-	return cmp.Or(unsigned, err, refused.of(0))
-}
-
-func (s *Store) write(ctx context.Context) {
-	queue := s.traffic.queue
-	var waiting []*Candidate
+// runCommits is the one writer. It waits for nothing but the commit before, so a batch grows with the load.
+func (s *Store) runCommits(ctx context.Context) {
 	for {
-		if len(waiting) == 0 {
-			select {
-			case c := <-queue:
-				waiting = append(waiting, c)
-				// The writer is woken ahead of requests that are ready to sign, and would spend a commit on this one alone.
-				runtime.Gosched()
-			case <-ctx.Done():
-				return
-			}
-		}
-		s.traffic.committing.Lock()
-		for len(waiting) < largestBatch && len(queue) > 0 {
-			waiting = append(waiting, <-queue)
-		}
 		var batch []*Candidate
-		batch, waiting = separateRivals(waiting)
-		s.commitShared(ctx, batch)
-		s.traffic.committing.Unlock()
-	}
-}
-
-// separateRivals holds back a certificate that wants the same claim or key as an earlier one. The gate judges
-// each row by what was committed before, so rivals need a commit each.
-func separateRivals(waiting []*Candidate) (batch, later []*Candidate) {
-	claims, keys := map[string]bool{}, make(map[pki.KeyHash]*Candidate, len(waiting))
-	for _, c := range waiting {
-		if rival := keys[c.KeyHash]; claims[c.Claim] || rival != nil && (rival.Cluster != c.Cluster || rival.Holder != c.Holder) {
-			later = append(later, c)
-			continue
+		select {
+		case c := <-s.queue:
+			batch = append(batch, c)
+		case <-ctx.Done():
+			return
 		}
-		claims[c.Claim], keys[c.KeyHash] = c.Claim != "", c
-		batch = append(batch, c)
+		// The writer is woken ahead of requests that are ready to sign, and would spend a commit on the first alone.
+		runtime.Gosched()
+		for len(batch) < maxBatch && len(s.queue) > 0 {
+			batch = append(batch, <-s.queue)
+		}
+		s.commitAndAnswer(ctx, batch)
 	}
-	return batch, later
 }
 
-// commitShared answers every candidate of a batch. What is wrong with one never fails another.
-func (s *Store) commitShared(ctx context.Context, batch []*Candidate) {
-	refused, err := s.commitThrough(ctx, len(batch), func(ctx context.Context, conn *pgx.Conn) (refusals, error) {
-		return commitWhole(ctx, conn, batch)
-	})
+// commitAndAnswer answers every candidate of a batch. What is wrong with one never fails another.
+func (s *Store) commitAndAnswer(ctx context.Context, batch []*Candidate) {
+	verdicts, err := s.commitBatch(ctx, batch)
 	if err != nil && problem.CodeOf(err) != problem.Unavailable && len(batch) > 1 {
 		// The database rejects some row, and does not say which.
-		s.commitShared(ctx, batch[:len(batch)/2])
-		s.commitShared(ctx, batch[len(batch)/2:])
+		s.commitAndAnswer(ctx, batch[:len(batch)/2])
+		s.commitAndAnswer(ctx, batch[len(batch)/2:])
 		return
 	}
-	var blameless []*Candidate
 	for i, c := range batch {
-		if verdict := cmp.Or(err, refused.of(i)); verdict == nil && len(refused) > 0 {
-			blameless = append(blameless, c)
-		} else {
-			c.done <- verdict
-		}
-	}
-	if len(blameless) > 0 {
-		s.commitShared(ctx, blameless)
+		c.done <- cmp.Or(err, verdicts[i])
 	}
 }
 
-// commitThrough runs a transaction that takes a number of certificates through the gate.
-func (s *Store) commitThrough(ctx context.Context, certificates int, transaction func(context.Context, *pgx.Conn) (refusals, error)) (refused refusals, err error) {
-	try := func() error {
-		if s.away.Load() {
-			return errUnavailable
-		}
-		ctx, cancel := context.WithTimeout(ctx, commitTimeout)
-		defer cancel()
-		conn, err := s.reserved.Acquire(ctx)
-		if err != nil {
-			return err
-		}
-		defer conn.Release()
-		if err = learnCandidates(ctx, conn.Conn()); err == nil {
-			refused, err = transaction(ctx, conn.Conn())
-		}
-		return err
+// commitBatch is one transaction, in one round trip.
+func (s *Store) commitBatch(ctx context.Context, candidates []*Candidate) ([]error, error) {
+	var batch pgx.Batch
+	batch.Queue(begin)
+	verdicts := queueCommit(&batch, candidates)
+	batch.Queue("COMMIT")
+	if s.databaseDown.Load() {
+		return verdicts, errUnavailable
 	}
+	ctx, cancel := context.WithTimeout(ctx, commitTimeout)
+	defer cancel()
 	began := time.Now()
-	if err = try(); misfit(err) {
-		s.reconnect()
-		err = try()
-	}
-	// Another cluster's commit can take a key at the same moment. The next try sees it, and refuses only that row.
-	for tries := 0; (sqlState(err) == "23505" || sqlState(err) == "40P01") && tries < 3; tries++ {
-		err = try()
-	}
+	err := s.reserved.SendBatch(ctx, &batch).Close()
 	if errors.Is(err, context.DeadlineExceeded) {
 		s.cannotStore("a commit did not end in time; check the synchronous standby, the disk, and what holds locks")
 	}
 	if err == nil && s.config.OnCommit != nil {
-		s.config.OnCommit(certificates, time.Since(began))
+		s.config.OnCommit(len(candidates), time.Since(began))
 	}
-	return refused, s.fault(err)
+	return verdicts, s.fault(err)
+}
+
+// queueCommit adds a call of the SQL function commit_certificates to a batch. The verdicts, one for each candidate,
+// are filled in when the batch is sent.
+func queueCommit(batch *pgx.Batch, candidates []*Candidate) []error {
+	type c = *Candidate
+	clusters := Map(candidates, func(c c) int64 { return c.ClusterID })
+	verdicts := slices.Repeat([]error{ErrStale}, len(candidates))
+	batch.Queue(`SELECT commit_certificates($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12,
+		$13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24)`,
+		slices.Compact(slices.Sorted(slices.Values(clusters))),
+
+		Map(candidates, func(c c) int64 { return c.ClusterRevision }),
+		Map(candidates, func(c c) int64 { return c.NodeRevision }),
+		Map(candidates, func(c c) string { return c.TokenID }),
+		Map(candidates, func(c c) []byte { return c.Credential }),
+		Map(candidates, func(c c) string { return c.SingleUse }),
+
+		Map(candidates, func(c c) []byte { return c.Serial }),
+		clusters,
+		Map(candidates, func(c c) string { return c.Cluster }),
+		Map(candidates, func(c c) int64 { return c.GenerationID }),
+		Map(candidates, func(c c) int64 { return c.NodeID }),
+		Map(candidates, func(c c) string { return c.CA }),
+		Map(candidates, func(c c) string { return c.Profile }),
+		Map(candidates, func(c c) string { return c.Holder }),
+		Map(candidates, func(c c) []byte { return c.KeyHash[:] }),
+		// Postgres has no arrays of arrays of different lengths, and no name has a line end.
+		Map(candidates, func(c c) string { return strings.Join(c.Names, "\n") }),
+		Map(candidates, func(c c) time.Time { return c.NotBefore }),
+		Map(candidates, func(c c) time.Time { return c.NotAfter }),
+		Map(candidates, func(c c) time.Time { return c.IssuedAt }),
+		Map(candidates, func(c c) string { return c.By.Name }),
+		Map(candidates, func(c c) string { return c.OnBehalfOf }),
+		Map(candidates, func(c c) string { return c.By.Source }),
+		Map(candidates, func(c c) string { return string(c.Class) }),
+		Map(candidates, func(c c) []byte { return c.DER }),
+	).QueryRow(func(row pgx.Row) error {
+		var words []string
+		err := row.Scan(&words)
+		copy(verdicts, Map(words, parseVerdict))
+		return err
+	})
+	return verdicts
+}
+
+func parseVerdict(text string) error {
+	switch text {
+	case "":
+		return nil
+	case "stale":
+		return ErrStale
+	}
+	cause, owner, _ := strings.Cut(text, " ")
+	return ca.KeyConflict{Cause: ca.KeyConflictCause(cause), Holder: owner}.Refusal()
 }

@@ -6,12 +6,15 @@ import (
 	"math/big"
 	"time"
 
+	"caserver/internal/ca"
+
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 )
 
 // A CRL is a signed revocation list.
 type CRL struct {
-	// Version is the CA's list version that it was built at.
+	// Version is the CA's CRL version that it was built at.
 	Version   int64
 	Number    int64
 	BuiltAt   time.Time
@@ -19,12 +22,12 @@ type CRL struct {
 	DER       []byte
 }
 
-// CRLVersion returns a value that changes whenever the CA's lists must.
-func (r *Reader) CRLVersion(ctx context.Context, ca *CA) (int64, error) {
-	return first(ctx, r, pgx.RowTo[int64], "SELECT crl_version FROM cas WHERE id = $1", ca.ID)
+// CRLVersion returns a value that changes whenever the CA's CRLs must.
+func (r *Reader) CRLVersion(ctx context.Context, authority *ca.CA) (int64, error) {
+	return first(ctx, r, pgx.RowTo[int64], "SELECT crl_version FROM cas WHERE id = $1", authority.ID)
 }
 
-// A CRLState is a CA's present list version, and when its combined list was last built.
+// A CRLState is a CA's present CRL version, and when its combined CRL was last built.
 type CRLState struct {
 	Version int64
 	BuiltAt time.Time
@@ -43,45 +46,40 @@ func (r *Reader) CRLStates(ctx context.Context) (map[int64]CRLState, error) {
 	return states, err
 }
 
-// UpdateCRL returns a CA's stored list, after having build replace it if it is out of date. Replicas take turns,
-// so one builds and the others read. Signing and revoking go on meanwhile; the version is read before the entries,
-// so a list holds at least what its version promises. Build gets the previous list's number.
-func (s *Store) UpdateCRL(ctx context.Context, ca *CA, generation int, build func(tx *Tx, previous int64) (*CRL, error)) (crl *CRL, err error) {
-	var opening pgx.Batch
-	opening.Queue(begin)
-	opening.Queue("SELECT begin_change('{}'), pg_advisory_xact_lock(1667330918, $1)", ca.ID)
-	err = s.transact(ctx, Service, &opening, func(tx *Tx) error {
-		version, err := tx.CRLVersion(ctx, ca)
-		if err != nil {
-			return err
-		}
-		stored, err := first(ctx, &tx.Reader, pgx.RowToStructByPos[CRL], `
-			SELECT version, number, built_at, refresh_at, CASE WHEN version = $3 AND built_at <= $4::timestamptz + '1 minute' AND refresh_at > $4 THEN der END
-			FROM crls WHERE ca_id = $1 AND generation = $2`, ca.ID, generation, version, tx.Now)
-		if crl = &stored; err != nil || stored.DER != nil {
-			return err
-		}
-		if crl, err = build(tx, stored.Number); err != nil {
-			return err
-		}
-		crl.Version = version
-		_, err = tx.exec(ctx, `
-			INSERT INTO crls VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (ca_id, generation)
-			DO UPDATE SET version = $3, number = $4, built_at = $5, refresh_at = $6, der = $7`,
-			ca.ID, generation, crl.Version, crl.Number, crl.BuiltAt, crl.RefreshAt, crl.DER)
-		return err
-	})
-	return crl, err
+// StoredCRL returns the zero value if there is none. It leaves out the DER of one that was built at another version.
+func (r *Reader) StoredCRL(ctx context.Context, authority *ca.CA, generation int, version int64) (CRL, error) {
+	return first(ctx, r, pgx.RowToStructByPos[CRL], `
+		SELECT version, number, built_at, refresh_at, CASE WHEN version = $3 THEN der END
+		FROM crls WHERE ca_id = $1 AND generation = $2`, authority.ID, generation, version)
 }
 
-// CRLEntries lists the generations' revoked certificates that have not expired.
-func (tx *Tx) CRLEntries(ctx context.Context, generations []int64) ([]x509.RevocationListEntry, error) {
+// ReplaceCRL stores a CRL in place of the one with a number, which is zero for none. It reports false, and stores
+// nothing, if another replica has replaced that one first. So no two CRLs that were served have the same number.
+func (s *Store) ReplaceCRL(ctx context.Context, authority *ca.CA, generation int, previous int64, crl *CRL) (replaced bool, err error) {
+	var batch pgx.Batch
+	batch.Queue(begin)
+	batch.Queue("SELECT begin_change('{}')")
+	batch.Queue(`
+		INSERT INTO crls VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (ca_id, generation)
+		DO UPDATE SET version = $3, number = $4, built_at = $5, refresh_at = $6, der = $7 WHERE crls.number = $8`,
+		authority.ID, generation, crl.Version, crl.Number, crl.BuiltAt, crl.RefreshAt, crl.DER, previous,
+	).Exec(func(tag pgconn.CommandTag) error {
+		replaced = tag.RowsAffected() == 1
+		return nil
+	})
+	batch.Queue("COMMIT")
+	err = s.send(ctx, &batch)
+	return replaced, err
+}
+
+// CRLEntries lists the generations' revoked certificates that have not expired at a time.
+func (r *Reader) CRLEntries(ctx context.Context, generations []int64, now time.Time) ([]x509.RevocationListEntry, error) {
 	var serial []byte
 	var entry x509.RevocationListEntry
 	fields := []any{&serial, &entry.RevocationTime, &entry.ReasonCode}
-	return all(ctx, &tx.Reader, func(row pgx.CollectableRow) (x509.RevocationListEntry, error) {
+	return all(ctx, r, func(row pgx.CollectableRow) (x509.RevocationListEntry, error) {
 		err := row.Scan(fields...)
 		entry.SerialNumber = new(big.Int).SetBytes(serial)
 		return entry, err
-	}, "SELECT serial, revoked_at, reason FROM revocations WHERE generation_id = ANY($1) AND not_after >= $2", generations, tx.Now)
+	}, "SELECT serial, revoked_at, reason FROM revocations WHERE generation_id = ANY($1) AND not_after >= $2", generations, now)
 }

@@ -5,11 +5,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/jackc/pgx/v5"
+	"caserver/internal/ca"
 
-	"caserver/internal/pki"
-	"caserver/internal/policy"
-	"caserver/openapi"
+	"github.com/jackc/pgx/v5"
 )
 
 // inUse selects the certificate that each holder uses: the one that its node reports, else its newest.
@@ -24,26 +22,18 @@ func inUse(conditions, order string) string {
 		FROM holders WHERE lagging IS NOT NULL`, true) + " " + order + ") u "
 }
 
-// use is the assignment that makes holder h use the certificate with a serial, or with NULL its newest.
-func use(serial string) string {
-	return `(lagging, lagging_until, not_before, due_at) = (
-		SELECT nullif(serial, h.serial), CASE WHEN serial <> h.serial THEN not_after END, not_before, due_at(profile, not_before, not_after)
-		FROM certificates WHERE serial = coalesce(` + serial + `, h.serial))`
-}
-
-func (r *Reader) expiries(ctx context.Context, q *search, order string) ([]openapi.Expiry, error) {
-	q.args["unwatched"] = policy.Unwatched
-	return all(ctx, r, func(row pgx.CollectableRow) (e openapi.Expiry, err error) {
-		var serial []byte
-		err = row.Scan(&e.Cluster, &e.Profile, &e.Holder, &serial, &e.NotBefore, &e.NotAfter, &e.NotInstalled)
-		e.Serial, e.NotBefore, e.NotAfter = pki.Serial(serial).String(), e.NotBefore.UTC(), e.NotAfter.UTC()
+func (r *Reader) expiries(ctx context.Context, q *search, order string) ([]ca.Expiry, error) {
+	q.args["unwatched"] = ca.Unwatched
+	return all(ctx, r, func(row pgx.CollectableRow) (e ca.Expiry, err error) {
+		err = row.Scan(&e.Cluster, &e.Profile, &e.Holder, (*[]byte)(&e.Serial), &e.NotBefore, &e.NotAfter, &e.NotInstalled)
+		e.NotBefore, e.NotAfter = e.NotBefore.UTC(), e.NotAfter.UTC()
 		return e, err
 	}, "SELECT (SELECT name FROM clusters WHERE id = cluster_id), profile, holder, serial, not_before, not_after, lagging FROM "+
 		inUse(q.clause(), order+" LIMIT @limit")+order, q.arguments()...)
 }
 
 // Expiring lists the certificates in use that end within a time, or without one those that are due, soonest first.
-func (r *Reader) Expiring(ctx context.Context, clusterID int64, within time.Duration, page Page) ([]openapi.Expiry, string, error) {
+func (r *Reader) Expiring(ctx context.Context, clusterID int64, within time.Duration, page ca.Page) ([]ca.Expiry, string, error) {
 	q, err := newSearch(page)
 	if err != nil {
 		return nil, "", err
@@ -58,7 +48,7 @@ func (r *Reader) Expiring(ctx context.Context, clusterID int64, within time.Dura
 }
 
 // Ending lists the certificates in use that end from one time until before another, soonest first. Either may be zero.
-func (r *Reader) Ending(ctx context.Context, clusterID int64, from, until time.Time, page Page) ([]openapi.Expiry, string, error) {
+func (r *Reader) Ending(ctx context.Context, clusterID int64, from, until time.Time, page ca.Page) ([]ca.Expiry, string, error) {
 	q, err := newSearch(page)
 	if err != nil {
 		return nil, "", err
@@ -81,50 +71,37 @@ type Slot struct {
 
 // Slots counts, in steps from a start, the certificates in use that have yet to end. It leaves out empty steps.
 func (r *Reader) Slots(ctx context.Context, clusterID int64, start, until time.Time, step time.Duration) ([]Slot, error) {
-	q, _ := newSearch(Page{})
+	q, _ := newSearch(ca.Page{})
 	q.ending(clusterID, r.store.Now(), until)
-	q.args["start"], q.args["step"], q.args["unwatched"] = start, step, policy.Unwatched
+	q.args["start"], q.args["step"], q.args["unwatched"] = start, step, ca.Unwatched
 	return all(ctx, r, pgx.RowToStructByPos[Slot],
 		"SELECT date_bin(@step, not_after, @start::timestamptz), count(*), count(*) FILTER (WHERE due_at <= @from) FROM "+inUse(q.clause(), "")+"GROUP BY 1", q.arguments()...)
 }
 
-func (r *Reader) pageOfExpiries(ctx context.Context, q *search) ([]openapi.Expiry, string, error) {
+func (r *Reader) pageOfExpiries(ctx context.Context, q *search) ([]ca.Expiry, string, error) {
 	q.resume("(not_after, serial) > (@time, @key)")
 	items, err := r.expiries(ctx, q, "ORDER BY not_after, serial")
-	items, cursor := cut(q, items, func(e openapi.Expiry) position {
-		serial, _ := pki.ParseSerial(e.Serial)
-		return position{e.NotAfter, serial}
-	})
+	items, cursor := endPage(q, items, func(e ca.Expiry) position { return position{e.NotAfter, e.Serial} })
 	return items, cursor, err
 }
 
 // MostUrgent lists the certificates in use that fall due first.
-func (r *Reader) MostUrgent(ctx context.Context, clusterID int64, limit int) ([]openapi.Expiry, error) {
-	q, _ := newSearch(Page{})
+func (r *Reader) MostUrgent(ctx context.Context, clusterID int64, limit int) ([]ca.Expiry, error) {
+	q, _ := newSearch(ca.Page{})
 	q.args["limit"] = limit
 	filter(q, "cluster_id = @cluster", "cluster", clusterID)
 	return r.expiries(ctx, q, "ORDER BY due_at")
 }
 
-// A Tally holds one cluster's totals.
-type Tally struct {
-	// InUse counts certificates in use; Due and Expired are separate parts of it.
-	InUse, Due, Expired int
-	// Agents counts those that stay running; Silent and Failing are separate parts of it.
-	Agents, Silent, Failing int
-	Pending                 int
-	OldestPending           time.Time
-}
-
 // Tallies returns the totals by cluster ID, for one cluster or with zero for all.
-func (r *Reader) Tallies(ctx context.Context, clusterID int64) (map[int64]Tally, error) {
-	q, _ := newSearch(Page{})
+func (r *Reader) Tallies(ctx context.Context, clusterID int64) (map[int64]ca.Tally, error) {
+	q, _ := newSearch(ca.Page{})
 	filter(q, "cluster_id = @cluster", "cluster", clusterID)
 	now := r.store.Now()
-	q.args["now"], q.args["silent"], q.args["unwatched"] = now, now.Add(-SilentAfter), policy.Unwatched
-	tallies := map[int64]Tally{}
+	q.args["now"], q.args["silent"], q.args["unwatched"] = now, now.Add(-ca.SilentAfter), ca.Unwatched
+	tallies := map[int64]ca.Tally{}
 	_, err := all(ctx, r, func(row pgx.CollectableRow) (id int64, err error) {
-		var t Tally
+		var t ca.Tally
 		var oldest *time.Time
 		err = row.Scan(&id, &t.InUse, &t.Due, &t.Expired, &t.Agents, &t.Silent, &t.Failing, &t.Pending, &oldest)
 		t.OldestPending = utc(oldest)

@@ -3,15 +3,17 @@ package store
 import (
 	"context"
 	"crypto/x509"
+	"fmt"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
 )
 
-// ReplicaLife is how long a replica counts as running after it last announced itself.
-const ReplicaLife = 30 * time.Second
+// ReplicaTimeout is how long a replica counts as running after it last announced itself.
+const ReplicaTimeout = 30 * time.Second
 
 const selectMasterKeyIDs = "SELECT DISTINCT master_key_id FROM generations WHERE master_key_id IS NOT NULL ORDER BY 1"
 
@@ -22,7 +24,7 @@ func (r *Reader) MasterKeyIDs(ctx context.Context) ([]string, error) {
 
 // Reseal has seal replace every stored key that is not under the given master key, and returns their number.
 // It needs the lock of the whole service.
-func (tx *Tx) Reseal(ctx context.Context, masterKeyID string, seal func(*Generation) error) (int, error) {
+func (tx *Tx) Reseal(ctx context.Context, masterKeyID string, seal func(*ca.Generation) error) (int, error) {
 	generations, err := all(ctx, &tx.Reader, scanSealed, `
 		SELECT g.id, c.name, a.name, g.number, g.public_key, g.sealed_key, g.master_key_id
 		FROM generations g JOIN cas a ON a.id = g.ca_id JOIN clusters c ON c.id = a.cluster_id WHERE g.master_key_id <> $1`, masterKeyID)
@@ -41,14 +43,14 @@ func (tx *Tx) Reseal(ctx context.Context, masterKeyID string, seal func(*Generat
 	return len(generations), tx.send(ctx, &batch)
 }
 
-func scanSealed(row pgx.CollectableRow) (_ *Generation, err error) {
-	g := &Generation{}
+func scanSealed(row pgx.CollectableRow) (_ *ca.Generation, err error) {
+	g := &ca.Generation{}
 	var publicKey []byte
 	if err := row.Scan(&g.ID, &g.Cluster, &g.CA, &g.Number, &publicKey, &g.SealedKey, &g.MasterKeyID); err != nil {
 		return nil, err
 	}
 	if g.PublicKey, err = x509.ParsePKIXPublicKey(publicKey); err != nil {
-		return nil, err
+		return nil, damagedRow(fmt.Sprintf("generation %d of CA %q in cluster %q", g.Number, g.CA, g.Cluster))
 	}
 	g.KeyHash = pki.HashKey(g.PublicKey)
 	return g, nil
@@ -68,13 +70,13 @@ func (s *Store) Announce(ctx context.Context, r Replica) error {
 	return err
 }
 
-// Withdraw says that a replica has stopped.
-func (s *Store) Withdraw(ctx context.Context, name string) error {
+// RemoveReplica says that a replica has stopped.
+func (s *Store) RemoveReplica(ctx context.Context, name string) error {
 	_, err := s.exec(ctx, "DELETE FROM replicas WHERE name = $1", name)
 	return err
 }
 
 // Replicas lists those that run.
 func (r *Reader) Replicas(ctx context.Context) ([]Replica, error) {
-	return all(ctx, r, pgx.RowToStructByPos[Replica], "SELECT name, master_key_ids FROM replicas WHERE seen_at > now() - $1::interval ORDER BY name", ReplicaLife)
+	return all(ctx, r, pgx.RowToStructByPos[Replica], "SELECT name, master_key_ids FROM replicas WHERE seen_at > now() - $1::interval ORDER BY name", ReplicaTimeout)
 }

@@ -23,7 +23,7 @@ var schemaVersion = sync.OnceValue(func() uint {
 })
 
 // migrate applies all pending migrations in one transaction, so a kill leaves the schema as it was.
-// Replicas that start together take turns.
+// Replicas that start together wait for each other.
 func (s *Store) migrate(ctx context.Context) error {
 	var version int
 	var oldestReader uint
@@ -57,7 +57,7 @@ type migrationTarget struct {
 
 // lockSchema waits until no other transaction migrates or restores.
 func lockSchema(ctx context.Context, tx pgx.Tx) (*migrationTarget, error) {
-	_, err := tx.Exec(ctx, unhurried+`; SELECT pg_advisory_xact_lock(1667330919, 0);
+	_, err := tx.Exec(ctx, noTimeouts+`; SELECT pg_advisory_xact_lock(1667330919, 0);
 		CREATE TABLE IF NOT EXISTS schema_migrations (version bigint NOT NULL)`)
 	if err != nil {
 		return nil, err
@@ -90,7 +90,13 @@ func (m *migrationTarget) Run(migration io.Reader) error {
 	return err
 }
 
-func (m *migrationTarget) SetVersion(version int, _ bool) error {
+// SetVersion is called with dirty set before a migration runs, and without it afterwards.
+func (m *migrationTarget) SetVersion(version int, dirty bool) error {
+	if convert := conversions[version]; convert != nil && !dirty {
+		if err := convert(m.ctx, m.tx); err != nil {
+			return err
+		}
+	}
 	m.version = version
 	_, err := m.tx.Exec(m.ctx, "WITH old AS (DELETE FROM schema_migrations) INSERT INTO schema_migrations VALUES ($1)", version)
 	return err

@@ -8,19 +8,14 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"caserver/internal/ca"
 	"caserver/internal/problem"
 )
 
 const (
-	defaultPage = 100
-	largestPage = 1000
+	defaultPageSize = 100
+	maxPageSize     = 1000
 )
-
-// A Page asks for the items after a position in an order, so that new and deleted rows shift nothing.
-type Page struct {
-	Limit  int
-	Cursor string
-}
 
 // A position is where an item stands in a list: a time, and a unique key to break ties.
 type position struct {
@@ -38,13 +33,13 @@ type search struct {
 }
 
 // newSearch sets @limit, and after the first page @time and @key.
-func newSearch(page Page) (*search, error) {
-	if page.Limit < 0 || page.Limit > largestPage {
-		return nil, problem.New(problem.Invalid, "limit must be from 1 to %d; follow next_cursor for more", largestPage)
+func newSearch(page ca.Page) (*search, error) {
+	if page.Limit < 0 || page.Limit > maxPageSize {
+		return nil, problem.New(problem.Invalid, "limit must be from 1 to %d; follow next_cursor for more", maxPageSize)
 	}
 	q := &search{limit: page.Limit, conditions: []string{"true"}}
 	if q.limit == 0 {
-		q.limit = defaultPage
+		q.limit = defaultPageSize
 	}
 	q.args = pgx.NamedArgs{"limit": q.limit + 1}
 	if page.Cursor == "" {
@@ -77,21 +72,13 @@ func filter[T comparable](q *search, condition, name string, value T) {
 	}
 }
 
-// part starts another list of conditions in the same query.
-func (q *search) part() *search {
-	return &search{conditions: []string{"true"}, args: q.args, after: q.after}
-}
-
-// and continues a clause that has begun.
-func (q *search) and() string { return " AND " + strings.Join(q.conditions, " AND ") + " " }
-
 func (q *search) clause() string { return " WHERE " + strings.Join(q.conditions, " AND ") + " " }
 
 // arguments asks for a plan made for these very values, since the best index depends on them.
 func (q *search) arguments() []any { return []any{pgx.QueryExecModeCacheDescribe, q.args} }
 
-// cut drops the extra item that shows there is another page, and returns that page's cursor.
-func cut[T any](q *search, items []T, at func(T) position) ([]T, string) {
+// endPage drops the extra item that shows there is another page, and returns that page's cursor.
+func endPage[T any](q *search, items []T, at func(T) position) ([]T, string) {
 	if len(items) <= q.limit {
 		return items, ""
 	}

@@ -9,11 +9,12 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"caserver/internal/ca"
 	"caserver/internal/problem"
 )
 
 // ErrOccupied is the refusal to restore over anything.
-var ErrOccupied = problem.New(problem.Conflict, "the database already holds a CA, and a restore never overwrites one. Give an empty database, or a new --data-dir")
+var ErrOccupied = problem.New(problem.Conflict, "the database already holds a CA, and a restore never overwrites one")
 
 // A Source delivers the rows of a snapshot.
 type Source interface {
@@ -51,7 +52,7 @@ func Restore(ctx context.Context, url string, m *Manifest, source Source, now ti
 		if err := target.upTo(schemaVersion()); err != nil {
 			return err
 		}
-		err = supersede(ctx, tx, m, now)
+		err = invalidateCaches(ctx, tx, m, now)
 		committing = err == nil
 		return err
 	})
@@ -74,7 +75,7 @@ func prepareRestore(ctx context.Context, tx pgx.Tx, m *Manifest) (*migrationTarg
 		return nil, err
 	}
 	// A replica that is about to give the database its first CA waits here, and then finds the restored one.
-	if _, err := tx.Exec(ctx, "SELECT begin_change('{0}'); "+unhurried); err != nil {
+	if _, err := tx.Exec(ctx, "SELECT begin_change('{0}'); "+noTimeouts); err != nil {
 		return nil, err
 	}
 	var occupied bool
@@ -84,7 +85,7 @@ func prepareRestore(ctx context.Context, tx pgx.Tx, m *Manifest) (*migrationTarg
 	case occupied:
 		return nil, ErrOccupied
 	case target.version > int(m.Schema):
-		return nil, problem.New(problem.Conflict, "the database has the empty tables of a later schema than the backup's. Drop it and create it again, or give a new --data-dir")
+		return nil, problem.New(problem.Conflict, "the database has the empty tables of a later schema than the backup's")
 	}
 	return target, nil
 }
@@ -149,15 +150,15 @@ func loadTable(ctx context.Context, tx pgx.Tx, t Table, source Source) error {
 	return err
 }
 
-// supersede makes stale whatever the service handed out or cached after the snapshot. Revisions jump to the clock,
-// past any that were used since; the lists are built again, and take their numbers from the clock too.
-func supersede(ctx context.Context, tx pgx.Tx, m *Manifest, now time.Time) error {
+// invalidateCaches makes stale whatever the service handed out or cached after the snapshot. Revisions jump to the clock,
+// past any that were used since; the CRLs are built again, and take their numbers from the clock too.
+func invalidateCaches(ctx context.Context, tx pgx.Tx, m *Manifest, now time.Time) error {
 	var batch pgx.Batch
 	batch.Queue("SELECT setval('revisions', greatest(nextval('revisions'), $1))", now.UnixMicro())
 	batch.Queue("UPDATE clusters SET revision = nextval('revisions')")
 	batch.Queue("UPDATE nodes SET revision = nextval('revisions')")
 	batch.Queue("UPDATE cas SET crl_version = nextval('revisions')")
 	batch.Queue("DELETE FROM replicas")
-	batch.Queue(insertEvent, eventRow(now, 0, Service, "service.restore", "", "from the backup of "+m.TakenAt.UTC().Format(time.RFC3339))...)
+	batch.Queue(insertEvent, eventRow(now, 0, ca.ServiceActor, "service.restore", "", "from the backup of "+m.TakenAt.UTC().Format(time.RFC3339))...)
 	return tx.SendBatch(ctx, &batch).Close()
 }

@@ -55,8 +55,8 @@ var ownTables = sync.OnceValue(func() (names []string) {
 // ErrNoCA is the refusal of a command that was pointed at an empty database.
 var ErrNoCA = errors.New("the database holds no CA; check its URL")
 
-// unhurried lifts the limits that a long transaction would meet, and fixes the encoding of its text.
-const unhurried = `SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL lock_timeout = 0;
+// noTimeouts lifts the limits that a long transaction would meet, and fixes the encoding of its text.
+const noTimeouts = `SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL lock_timeout = 0;
 	SET LOCAL client_encoding = 'UTF8'; SELECT set_config(name, '0', true) FROM pg_settings WHERE name = 'transaction_timeout'`
 
 // A Snapshot is the whole database at one moment. It holds up no change but a migration.
@@ -107,7 +107,7 @@ func (s *Snapshot) begin(ctx context.Context) error {
 	// The locks come before the first query, which fixes the moment, because a table that a migration rewrites
 	// looks empty from an earlier one.
 	names := strings.Join(Map(tables, func(t Table) string { return quote(t.Name) }), ", ")
-	if _, err := s.conn.Exec(ctx, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; LOCK "+names+" IN ACCESS SHARE MODE; "+unhurried); err != nil {
+	if _, err := s.conn.Exec(ctx, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; LOCK "+names+" IN ACCESS SHARE MODE; "+noTimeouts); err != nil {
 		return err
 	}
 	if s.Tables, err = describeTables(ctx, s.conn); err != nil {

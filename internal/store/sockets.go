@@ -34,10 +34,10 @@ func (s socket) Close() error {
 }
 
 // Interrupt fails every call that is waiting for the database. Later ones connect again.
-func (s *Store) Interrupt() { s.sockets.cut() }
+func (s *Store) Interrupt() { s.sockets.closeAll() }
 
-// cut fails all that waits for the database.
-func (s *sockets) cut() {
+// closeAll fails all that waits for the database.
+func (s *sockets) closeAll() {
 	for conn := range s.open.Range {
 		socket{conn.(net.Conn), s}.Close()
 	}

@@ -19,6 +19,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/singleflight"
+	"golang.org/x/time/rate"
 )
 
 const (
@@ -43,15 +44,15 @@ type Store struct {
 	// reserved serves the shared commit and the health check, so that slow reads starve neither.
 	reserved *pgxpool.Pool
 	sockets  sockets
-	hints    *Hints
-	traffic  traffic
-	// pooled says that a pooler is in between, which may not keep prepared statements.
-	pooled bool
+	cache    *Cache
+	queue    chan *Candidate
 
 	checking     singleflight.Group
-	away         atomic.Bool
+	databaseDown atomic.Bool
+	// faultLog keeps an outage from flooding the log.
+	faultLog     *rate.Limiter
 	unreadyUntil atomic.Int64
-	// upSince is when the store opened, or last found its database away, in Unix nanoseconds.
+	// upSince is when the store opened, or last found its database down, in Unix nanoseconds.
 	upSince    atomic.Int64
 	stop       context.CancelFunc
 	background sync.WaitGroup
@@ -63,9 +64,8 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{config: config, pooled: poolConfig.ConnConfig.DefaultQueryExecMode != pgx.QueryExecModeCacheStatement}
-	s.traffic.queue = make(chan *Candidate, QueueBound)
-	s.hints = newHints(s)
+	s := &Store{config: config, queue: make(chan *Candidate, MaxQueued), faultLog: rate.NewLimiter(1, 10)}
+	s.cache = newCache(&s.Reader)
 	s.upSince.Store(s.Now().UnixNano())
 	s.sockets.timeout, poolConfig.ConnConfig.DialFunc = poolConfig.ConnConfig.ConnectTimeout, s.sockets.dial
 	if s.pool, err = pgxpool.NewWithConfig(ctx, poolConfig.Copy()); err != nil {
@@ -79,7 +79,7 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 	s.Reader = Reader{store: s, db: s.pool}
 	life, stop := context.WithCancel(context.Background())
 	s.stop = stop
-	s.background.Go(func() { s.write(life) })
+	s.background.Go(func() { s.runCommits(life) })
 	if err := s.migrate(ctx); err != nil {
 		s.Close()
 		return nil, err
@@ -140,9 +140,22 @@ type Reader struct {
 	uncommitted bool
 }
 
+// Read gives read a Reader whose queries all see the same moment.
+func (s *Store) Read(ctx context.Context, read func(*Reader) error) error {
+	if s.databaseDown.Load() {
+		return errUnavailable
+	}
+	tx, err := s.pool.BeginTx(ctx, pgx.TxOptions{IsoLevel: pgx.RepeatableRead, AccessMode: pgx.ReadOnly})
+	if err != nil {
+		return s.fault(err)
+	}
+	defer tx.Rollback(ctx)
+	return read(&Reader{store: s, db: tx})
+}
+
 // all returns every row of a query. The result is never nil.
 func all[T any](ctx context.Context, r *Reader, scan pgx.RowToFunc[T], sql string, args ...any) ([]T, error) {
-	if r.store.away.Load() {
+	if r.store.databaseDown.Load() {
 		return nil, errUnavailable
 	}
 	rows, _ := r.db.Query(ctx, sql, args...)
@@ -161,7 +174,7 @@ func first[T any](ctx context.Context, r *Reader, scan pgx.RowToFunc[T], sql str
 
 // exec returns the number of rows that a statement changed.
 func (r *Reader) exec(ctx context.Context, sql string, args ...any) (int, error) {
-	if r.store.away.Load() {
+	if r.store.databaseDown.Load() {
 		return 0, errUnavailable
 	}
 	tag, err := r.db.Exec(ctx, sql, args...)
@@ -170,7 +183,7 @@ func (r *Reader) exec(ctx context.Context, sql string, args ...any) (int, error)
 
 // send runs several statements in one round trip.
 func (r *Reader) send(ctx context.Context, batch *pgx.Batch) error {
-	if r.store.away.Load() {
+	if r.store.databaseDown.Load() {
 		return errUnavailable
 	}
 	return r.store.fault(r.db.SendBatch(ctx, batch).Close())

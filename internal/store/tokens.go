@@ -2,46 +2,20 @@ package store
 
 import (
 	"context"
-	"net/netip"
 	"time"
 
+	"caserver/internal/ca"
+
 	"github.com/jackc/pgx/v5"
-
-	"caserver/openapi"
 )
-
-// A Token is a bearer credential. Only the hash of its secret is kept.
-type Token struct {
-	ID         string
-	SecretHash []byte
-	Role       openapi.Role
-	// ClusterID and NodeID are zero where the token is not bound to one.
-	ClusterID, NodeID int64
-	Cluster, Node     string
-	Scope             Scope
-	CreatedBy         string
-	CreatedAt         time.Time
-	// ExpiresAt is zero for a token that does not expire.
-	ExpiresAt time.Time
-}
-
-// Scope holds what only some roles have. Its JSON form is what the database stores.
-type Scope struct {
-	Description string         `json:"description,omitempty"`
-	Profiles    []string       `json:"profiles,omitempty"`
-	Roles       []string       `json:"roles,omitempty"`
-	Names       []string       `json:"names,omitempty"`
-	Ranges      []netip.Prefix `json:"ip_ranges,omitempty"`
-	Lifetime    time.Duration  `json:"lifetime_ns,omitempty"`
-}
 
 const selectTokens = `
 	SELECT t.id, t.secret_hash, t.role, coalesce(t.cluster_id, 0), coalesce(t.node_id, 0),
 		coalesce((SELECT name FROM clusters WHERE id = t.cluster_id), ''), coalesce((SELECT name FROM nodes WHERE id = t.node_id), ''),
 		t.scope, t.created_by, t.created_at, t.expires_at FROM tokens t `
 
-func scanToken(row pgx.CollectableRow) (*Token, error) {
-	t := &Token{}
+func scanToken(row pgx.CollectableRow) (*ca.Token, error) {
+	t := &ca.Token{}
 	var expiresAt *time.Time
 	err := row.Scan(&t.ID, &t.SecretHash, &t.Role, &t.ClusterID, &t.NodeID, &t.Cluster, &t.Node, &t.Scope, &t.CreatedBy, &t.CreatedAt, &expiresAt)
 	t.CreatedAt, t.ExpiresAt = t.CreatedAt.UTC(), utc(expiresAt)
@@ -49,12 +23,12 @@ func scanToken(row pgx.CollectableRow) (*Token, error) {
 }
 
 // Token returns nil for one that never was or is revoked.
-func (r *Reader) Token(ctx context.Context, id string) (*Token, error) {
+func (r *Reader) Token(ctx context.Context, id string) (*ca.Token, error) {
 	return first(ctx, r, scanToken, selectTokens+"WHERE t.id = $1", id)
 }
 
 // Tokens lists unexpired tokens, newest first. A zero cluster or role matches any.
-func (r *Reader) Tokens(ctx context.Context, clusterID int64, role openapi.Role, page Page) ([]*Token, string, error) {
+func (r *Reader) Tokens(ctx context.Context, clusterID int64, role ca.Role, page ca.Page) ([]*ca.Token, string, error) {
 	q, err := newSearch(page)
 	if err != nil {
 		return nil, "", err
@@ -64,12 +38,12 @@ func (r *Reader) Tokens(ctx context.Context, clusterID int64, role openapi.Role,
 	filter(q, "t.role = @role", "role", role)
 	q.resume(`t.created_at <= @time AND (t.created_at, t.id) < (@time, convert_from(@key, 'UTF8') COLLATE "C")`)
 	tokens, err := all(ctx, r, scanToken, selectTokens+q.clause()+"ORDER BY t.created_at DESC, t.id DESC LIMIT @limit", q.arguments()...)
-	tokens, cursor := cut(q, tokens, func(t *Token) position { return position{t.CreatedAt, []byte(t.ID)} })
+	tokens, cursor := endPage(q, tokens, func(t *ca.Token) position { return position{t.CreatedAt, []byte(t.ID)} })
 	return tokens, cursor, err
 }
 
 // CreateToken stores a new token.
-func (tx *Tx) CreateToken(ctx context.Context, t *Token) error {
+func (tx *Tx) CreateToken(ctx context.Context, t *ca.Token) error {
 	_, err := tx.exec(ctx, "INSERT INTO tokens VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
 		t.ID, t.SecretHash, t.Role, orNull(t.ClusterID), orNull(t.NodeID), t.Scope, t.CreatedBy, t.CreatedAt, orNull(t.ExpiresAt))
 	return err
@@ -90,7 +64,7 @@ func (tx *Tx) DeleteToken(ctx context.Context, id string) error {
 // DeleteSignerTokens revokes the kube-signer tokens that some nodes made for themselves, or with none named, all of them.
 func (tx *Tx) DeleteSignerTokens(ctx context.Context, nodes ...string) error {
 	type token struct{ ID, Node string }
-	condition, args := "true", []any{tx.clusterID, openapi.RoleKubeSigner}
+	condition, args := "true", []any{tx.clusterID, ca.RoleKubeSigner}
 	if len(nodes) > 0 {
 		condition, args = "n.name = ANY($3)", append(args, nodes)
 	}
@@ -98,7 +72,7 @@ func (tx *Tx) DeleteSignerTokens(ctx context.Context, nodes ...string) error {
 		DELETE FROM tokens t USING nodes n WHERE n.cluster_id = $1 AND t.node_id = n.id AND t.role = $2 AND `+condition+`
 		RETURNING t.id, n.name`, args...)
 	for _, t := range deleted {
-		tx.Record("token.revoke", t.ID, "role %s, node %s", openapi.RoleKubeSigner, t.Node)
+		tx.Record("token.revoke", t.ID, "role %s, node %s", ca.RoleKubeSigner, t.Node)
 	}
 	return err
 }

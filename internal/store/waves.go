@@ -4,6 +4,8 @@ import (
 	"context"
 	"time"
 
+	"caserver/internal/ca"
+
 	"github.com/jackc/pgx/v5"
 )
 
@@ -22,22 +24,22 @@ type Wave struct {
 }
 
 // Wave returns a cluster's latest wave, as it concerns one node.
-func (r *Reader) Wave(ctx context.Context, c *Cluster, node string) (Wave, error) {
+func (r *Reader) Wave(ctx context.Context, c *ca.Cluster, node string) (Wave, error) {
 	return first(ctx, r, pgx.RowToStructByPos[Wave], `
 		SELECT max(size), count(*), min(granted_at), coalesce((array_agg(node ORDER BY granted_at) FILTER (WHERE state = 'restarting'))[1], ''),
 			bool_or(node = $2 AND state = 'restarting'), bool_or(state = 'healthy')
 		FROM waves WHERE cluster_id = $1 HAVING count(*) > 0`, c.ID, node)
 }
 
-// CountKubelets counts the nodes that run a kubelet and are not cut off.
-func (r *Reader) CountKubelets(ctx context.Context, c *Cluster) (int, error) {
-	return first(ctx, r, pgx.RowTo[int], "SELECT count(*) FROM nodes WHERE cluster_id = $1 AND NOT cut_off AND roles && '{control-plane,worker}'", c.ID)
+// CountKubelets counts the nodes that run a kubelet and are not revoked.
+func (r *Reader) CountKubelets(ctx context.Context, c *ca.Cluster) (int, error) {
+	return first(ctx, r, pgx.RowTo[int], "SELECT count(*) FROM nodes WHERE cluster_id = $1 AND NOT revoked AND roles && '{control-plane,worker}'", c.ID)
 }
 
-// JoinWave admits a node to the present wave, or with anew to one that replaces it.
-func (tx *Tx) JoinWave(ctx context.Context, node string, size int, anew bool) error {
+// JoinWave admits a node to the present wave, or with isNew to one that replaces it.
+func (tx *Tx) JoinWave(ctx context.Context, node string, size int, isNew bool) error {
 	var batch pgx.Batch
-	batch.Queue("DELETE FROM waves WHERE cluster_id = $1 AND ($3 OR node = $2)", tx.clusterID, node, anew)
+	batch.Queue("DELETE FROM waves WHERE cluster_id = $1 AND ($3 OR node = $2)", tx.clusterID, node, isNew)
 	batch.Queue("INSERT INTO waves VALUES ($1, $2, $3, $4, 'restarting')", tx.clusterID, node, size, tx.Now)
 	return tx.send(ctx, &batch)
 }

@@ -17,12 +17,12 @@ var layers = [][]string{
 	{"edge"},
 	{"registry", "issuance", "revocation", "rotation", "inventory", "backup"},
 	{"access"},
-	{"signer"},
-	{"store"},
+	{"signer", "store"},
 	{"policy"},
+	{"ca"},
 	{"agent", "kubesigner"},
 	{"kubeadm", "client"},
-	{"pki", "problem", "localpg"},
+	{"pki", "problem", "duration", "localpg"},
 	{"openapi", "migrations", "deployments"},
 }
 
@@ -33,6 +33,7 @@ var onlyIn = map[string][]string{
 	"k8s.io/api":           {"kubesigner"},
 	"k8s.io/client-go":     {"kubesigner"},
 	"k8s.io/klog":          {"kubesigner", "cmd/kube-signer"},
+	"caserver/openapi":     {"api", "client", "cli", "agent", "kubeadm", "kubesigner"},
 	"caserver/client":      {"cli", "agent", "kubeadm", "kubesigner"},
 }
 

@@ -39,7 +39,7 @@ func TestAChangeOnOneReplicaBindsTheOtherAtOnce(t *testing.T) {
 	refused(c.ask("kubelet", "w1"))(t, "not_found")
 }
 
-func TestARememberedCertificateEndsAtOnceForPollsAndReports(t *testing.T) {
+func TestACertificateEndsAtOnceForPollsAndReports(t *testing.T) {
 	c := onShared(t).kubernetes()
 	peer := c.viaPeer()
 	report := func(node *cluster, agent string) error {
@@ -71,8 +71,7 @@ func TestARememberedCertificateEndsAtOnceForPollsAndReports(t *testing.T) {
 	}
 }
 
-// After a few requests in turn, the database admits the next one before its signature is checked.
-func TestALoneRequestWithABadSignatureLeavesNothing(t *testing.T) {
+func TestARequestWithABadSignatureLeavesNothing(t *testing.T) {
 	c := onOwn(t).generic()
 	issued := serials(c.host("a", ""), c.host("a", ""), c.host("a", ""))
 	key := newKey(t)
@@ -86,7 +85,7 @@ func TestALoneRequestWithABadSignatureLeavesNothing(t *testing.T) {
 	sameSet(t, "stored", c.inventory(openapi.ListCertificatesParams{}), issued...)
 }
 
-func TestALoneRequestFailsCleanlyWhereverItsConnectionIsLost(t *testing.T) {
+func TestARequestFailsCleanlyWhereverItsConnectionIsLost(t *testing.T) {
 	c := onOwn(t).generic()
 	database := must(pgx.Connect(ctx, c.service.Storage.DatabaseURL))(t)
 	defer database.Close(ctx)
@@ -129,8 +128,8 @@ func TestRequestsShareCommitsAndNoCertificateLeavesWithoutItsRow(t *testing.T) {
 	defer database.Close(ctx)
 	// Commits become slow enough for requests to queue, and the database rejects one holder's row.
 	must(database.Exec(ctx, `
-		CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.2); RETURN NULL; END';
-		CREATE TRIGGER dawdle AFTER INSERT ON certificates EXECUTE FUNCTION dawdle();
+		CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.2); RETURN NULL; END';
+		CREATE TRIGGER slow AFTER INSERT ON certificates EXECUTE FUNCTION slow();
 		ALTER TABLE certificates ADD CHECK (holder <> 'h20.db.example.com')`))(t)
 
 	const requests, rejected = 40, 20

@@ -24,7 +24,7 @@ type leaf struct {
 	result *openapi.SignResult
 }
 
-func newKey(t *testing.T) crypto.Signer { return must(pki.GenerateKey(openapi.KeyTypeP256))(t) }
+func newKey(t *testing.T) crypto.Signer { return must(pki.GenerateKey(pki.KeyTypeP256))(t) }
 
 // wish describes a CSR by items such as "CN=db", "O=readers", "DNS=db.example.com", "IP=192.0.2.1" and "URI=spiffe://x".
 func wish(t *testing.T, items ...string) *x509.CertificateRequest {

@@ -29,8 +29,8 @@ func TestSigningWalksNoTableThatWasEmptyWhenItWasPlanned(t *testing.T) {
 	eventually(t, "the statistics are complete", func() bool {
 		succeed(t, database.QueryRow(ctx, `
 			SELECT sum(n_tup_ins + n_tup_upd), sum(seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relid = t.relid))
-			FROM pg_stat_user_tables t WHERE relname IN ('holders', 'keys', 'certificates', 'superseded')`).Scan(&written, &read))
-		return written >= 7*holders
+			FROM pg_stat_user_tables t WHERE relname IN ('holders', 'keys', 'certificates')`).Scan(&written, &read))
+		return written >= 6*holders
 	})
 	if read > written {
 		t.Errorf("writing %d rows read %d", written, read)

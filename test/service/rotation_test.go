@@ -35,7 +35,7 @@ func TestAReplacementTakesEachStepOnEvidence(t *testing.T) {
 	c.viaPeer().advance("db")
 	refused(c.AdvanceRotation(ctx, c.name, "db", openapi.Advance{From: openapi.PhaseStaged, Force: true}))(t, "conflict", "active")
 	fresh := c.bundle("db")[0]
-	equal(t, "key type", pki.KeyType(fresh.PublicKey), "ecdsa-p384")
+	equal(t, "key type", pki.DescribeKey(fresh.PublicKey), "ecdsa-p384")
 	c.generations("db", "retiring TRUSTED_IN_USE_ALL", "active TRUSTED_UNUSED")
 	b1.catchUp()
 	fleet = append(fleet, c.brokers("b3")...)

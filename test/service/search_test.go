@@ -3,19 +3,20 @@ package service
 import (
 	"cmp"
 	"fmt"
-	"math/rand/v2"
 	"net/url"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"caserver/internal/duration"
+	"caserver/internal/seed"
 	"caserver/openapi"
 )
 
 // expected says what a search must list, from the records of all certificates.
 func expected(records []openapi.Certificate, f openapi.ListCertificatesParams, now time.Time) []string {
-	within, _ := openapi.ParseDuration(f.ExpiresWithin)
+	within, _ := duration.Parse(f.ExpiresWithin)
 	differs := func(filter, value string) bool { return filter != "" && filter != value }
 	records = slices.DeleteFunc(slices.Clone(records), func(r openapi.Certificate) bool {
 		named := slices.Contains(slices.Concat(r.DNSNames, r.IPs, r.URIs), f.Name) || slices.Contains(strings.Split(r.Subject, ","), "CN="+f.Name)
@@ -61,7 +62,7 @@ func (c *cluster) checkSearches(serials []string, limit int, filters ...openapi.
 func TestSearchesAgreeWithTheRecordsAfterARandomHistory(t *testing.T) {
 	const common, rare = "all.db.example.com", "198.51.100.1"
 	long := "spiffe://example.com/db/" + strings.Repeat("x", 300)
-	random, cas := rand.New(rand.NewPCG(1, 2)), newKubeadm(t)
+	random, cas := seed.Random(t, 1), newKubeadm(t)
 	db := onOwn(t).generic()
 	db.addCA("cache", openapi.CASpec{})
 	k8s, gone := db.another(), db.another().generic()
@@ -94,7 +95,7 @@ func TestSearchesAgreeWithTheRecordsAfterARandomHistory(t *testing.T) {
 			issued = append(issued, must(result, errs[i])(t).Serial)
 		}
 	}
-	// One holder, and so the common name, has more certificates than a search reads whole.
+	// One holder, and so the common name, has several pages of certificates.
 	burst(150, func(i int) string { return fmt.Sprint("h", i) })
 	for range 12 {
 		burst(150, func(int) string { return "busy" })

@@ -64,7 +64,7 @@ func TestAStockClusterIsAdoptedRenewedAndMovedUnderVault(t *testing.T) {
 	for _, n := range f.Nodes {
 		trusted, err := pki.ParseCertificates(harness.ReadFile(t, n.Path("pki/ca.crt")))
 		harness.Check(t, err)
-		if len(trusted) != 1 || !trusted[0].Equal(signed[0]) || pki.KeyType(trusted[0].PublicKey) != "ecdsa-p256" {
+		if len(trusted) != 1 || !trusted[0].Equal(signed[0]) || pki.DescribeKey(trusted[0].PublicKey) != "ecdsa-p256" {
 			t.Errorf("%s must trust Vault's P-256 intermediate alone, and trusts %d CAs", n.Name, len(trusted))
 		}
 		harness.Output(t, n.Kubectl("get", "namespaces"))

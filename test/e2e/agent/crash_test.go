@@ -7,7 +7,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -15,6 +14,7 @@ import (
 	"time"
 
 	"caserver/internal/pki"
+	"caserver/internal/seed"
 	"caserver/openapi"
 	"caserver/test/e2e/harness"
 )
@@ -40,8 +40,9 @@ func TestARotationResumesWhenTheServiceOrAnAgentIsKilledAtEachStep(t *testing.T)
 
 	f.startAgent(f.Node("etcd1"))
 	harassed := f.startAgent(f.Node("etcd2"))
+	random := seed.Random(t, 1)
 	stopKilling := repeat(t, func() {
-		time.Sleep(time.Duration(20+rand.N(1500)) * time.Millisecond)
+		time.Sleep(time.Duration(20+random.IntN(1500)) * time.Millisecond)
 		harassed.Kill()
 		harassed.Launch()
 	})

@@ -5,17 +5,14 @@ package faults
 import (
 	"errors"
 	"flag"
-	"math/rand/v2"
 	"testing"
 	"time"
 
+	"caserver/internal/seed"
 	"caserver/test/e2e/harness"
 )
 
-var (
-	faultCount = flag.Int("faults", 12, "how many faults TestRandomFaultsLoseNothingThatWasAcknowledged causes")
-	seed       = flag.Uint64("seed", 1, "what decides their order and timing")
-)
+var faultCount = flag.Int("faults", 12, "how many faults TestRandomFaultsLoseNothingThatWasAcknowledged causes")
 
 func TestRandomFaultsLoseNothingThatWasAcknowledged(t *testing.T) {
 	t.Parallel()
@@ -60,7 +57,7 @@ func TestRandomFaultsLoseNothingThatWasAcknowledged(t *testing.T) {
 		}},
 	}
 
-	random, caused := rand.New(rand.NewPCG(*seed, 0)), map[string]int{}
+	random, caused := seed.Random(t, 1), map[string]int{}
 	l.progress()
 	for i := range *faultCount {
 		// Shuffled rounds let even a short run meet every kind.
@@ -76,6 +73,6 @@ func TestRandomFaultsLoseNothingThatWasAcknowledged(t *testing.T) {
 			t.Fatalf("after fault %d, %s", i+1, fault.name)
 		}
 	}
-	t.Logf("seed %d: %v", *seed, caused)
+	t.Logf("caused: %v", caused)
 	l.verify()
 }

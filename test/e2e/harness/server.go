@@ -132,7 +132,7 @@ func (s *Server) AddCluster(nodes ...NodeSpec) {
 
 // NewCSR returns a request, as PEM, for a new key and no name.
 func NewCSR() (string, error) {
-	key, err := pki.GenerateKey(openapi.KeyTypeP256)
+	key, err := pki.GenerateKey(pki.KeyTypeP256)
 	if err != nil {
 		return "", err
 	}

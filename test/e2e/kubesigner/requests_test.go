@@ -14,7 +14,6 @@ import (
 	core "k8s.io/api/core/v1"
 
 	"caserver/internal/pki"
-	"caserver/openapi"
 	"caserver/test/e2e/harness"
 )
 
@@ -34,7 +33,7 @@ func nodeSubject(node string) pkix.Name {
 
 func (c *cluster) newRequest(signerName string, usage certificates.KeyUsage, template *x509.CertificateRequest) *request {
 	c.t.Helper()
-	key, err := pki.GenerateKey(openapi.KeyTypeP256)
+	key, err := pki.GenerateKey(pki.KeyTypeP256)
 	harness.Check(c.t, err)
 	r := &request{}
 	r.GenerateName, r.Spec.SignerName = "csr-", signerName

@@ -251,7 +251,7 @@ func (s *crowd) try(call func() error) error {
 }
 
 func (s *crowd) sign(signer *client.Client, profile, node string) (*tls.Certificate, error) {
-	key, err := pki.GenerateKey(openapi.KeyTypeP256)
+	key, err := pki.GenerateKey(pki.KeyTypeP256)
 	if err != nil {
 		return nil, err
 	}

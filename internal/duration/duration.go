@@ -1,4 +1,5 @@
-package openapi
+// Package duration reads and writes lengths of time as the API, the commands and the agent's file spell them.
+package duration
 
 import (
 	"fmt"
@@ -9,8 +10,8 @@ import (
 
 const day = 24 * time.Hour
 
-// ParseDuration reads a positive duration as the API writes them: "90d", "24h", "15m" or "1d12h".
-func ParseDuration(text string) (time.Duration, error) {
+// Parse reads a positive duration, such as "90d", "24h", "15m" or "1d12h".
+func Parse(text string) (time.Duration, error) {
 	invalid := fmt.Errorf("%.40q is not a duration; write a positive number with a unit, such as 90d, 24h or 15m", text)
 	rest := strings.ToLower(strings.TrimSpace(text))
 	var total time.Duration
@@ -34,8 +35,8 @@ func ParseDuration(text string) (time.Duration, error) {
 	return total, nil
 }
 
-// FormatDuration writes d in the largest unit that holds it exactly.
-func FormatDuration(d time.Duration) string {
+// Format writes d in the largest unit that holds it exactly.
+func Format(d time.Duration) string {
 	switch {
 	case d > day && d%day == 0:
 		return fmt.Sprintf("%dd", d/day)

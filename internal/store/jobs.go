@@ -7,23 +7,23 @@ import (
 	"github.com/jackc/pgx/v5"
 )
 
-// TakeTurn reports whether this replica is the one to run a job that is due at most once in every period.
-func (s *Store) TakeTurn(ctx context.Context, job string, every time.Duration) (bool, error) {
+// LeaseJob reports whether this replica is the one to run a job, and if so keeps the others from it for a period.
+func (s *Store) LeaseJob(ctx context.Context, job string, every time.Duration) (bool, error) {
 	taken, err := s.exec(ctx, `
 		INSERT INTO jobs VALUES ($1, now() + $2) ON CONFLICT (name) DO UPDATE SET next_at = excluded.next_at
 		WHERE jobs.next_at <= now()`, job, every)
 	return taken == 1, err
 }
 
-// Prune deletes what can no longer matter: expired tokens, old requests, and claims that nothing can repeat.
+// Prune deletes what can no longer matter: expired tokens, old requests, and single uses that nothing can repeat.
 func (s *Store) Prune(ctx context.Context) error {
 	const keep = 30 * 24 * time.Hour
 	before := s.Now().Add(-keep)
 	var batch pgx.Batch
 	batch.Queue("DELETE FROM tokens WHERE expires_at < $1", before)
 	batch.Queue("DELETE FROM requests WHERE expires_at < $1", before)
-	batch.Queue(`DELETE FROM claims WHERE not_after < $1
-		AND NOT EXISTS (SELECT FROM tokens WHERE id = substring(claim FROM '^token:([^/]+)'))`, before)
+	batch.Queue(`DELETE FROM single_uses WHERE not_after < $1
+		AND NOT EXISTS (SELECT FROM tokens WHERE id = substring(single_uses.id FROM '^token:([^/]+)'))`, before)
 	return s.send(ctx, &batch)
 }
 

@@ -1,0 +1,61 @@
+package ca
+
+import (
+	"net/netip"
+	"time"
+)
+
+// A Role is what a credential may do. Package access has the rules.
+type Role string
+
+// The roles of tokens, and then those of certificates.
+const (
+	RoleAdmin      Role = "admin"
+	RoleOperator   Role = "operator"
+	RoleSigner     Role = "signer"
+	RoleViewer     Role = "viewer"
+	RoleEnroll     Role = "enroll"
+	RoleKubeSigner Role = "kube-signer"
+
+	RoleNode    Role = "node"
+	RoleKubelet Role = "kubelet"
+)
+
+// A Token is a bearer credential. Only the hash of its secret is kept.
+type Token struct {
+	ID         string
+	SecretHash []byte
+	Role       Role
+	// ClusterID and NodeID are zero where the token is not bound to one.
+	ClusterID, NodeID int64
+	Cluster, Node     string
+	Scope             Scope
+	CreatedBy         string
+	CreatedAt         time.Time
+	// ExpiresAt is zero for a token that does not expire.
+	ExpiresAt time.Time
+}
+
+// Scope holds what only some roles have.
+type Scope struct {
+	Description string         `json:"description,omitempty"`
+	Profiles    []string       `json:"profiles,omitempty"`
+	Roles       []string       `json:"roles,omitempty"`
+	Names       []string       `json:"names,omitempty"`
+	Ranges      []netip.Prefix `json:"ip_ranges,omitempty"`
+	Lifetime    time.Duration  `json:"lifetime_ns,omitempty"`
+}
+
+// A ClientCertificate is what decides whether a node's certificate authenticates it.
+type ClientCertificate struct {
+	DER             []byte
+	ClusterID       int64
+	ClusterRevision int64
+	Cluster         string
+	Node, Profile   string
+	NotAfter        time.Time
+	Revoked         bool
+	// Retired says that no trusted generation has the issuing key.
+	Retired     bool
+	Compromised bool
+}

@@ -1,0 +1,51 @@
+package store
+
+import (
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+
+	"caserver/internal/pki"
+)
+
+// The table holders has, for each holder and profile, the newest certificate and the one in use. The SQL function
+// set_holders writes its rows. A commit calls that with the new certificates, and this file has the other events.
+
+// holdersAfterImport makes an imported certificate its holder's newest, unless the holder has one already.
+func holdersAfterImport(batch *pgx.Batch, clusterID int64, serial pki.Serial) {
+	batch.Queue(`
+		SELECT set_holders(ARRAY[serial]) FROM certificates c WHERE serial = $2 AND cluster_id = $1 AND imported AND NOT `+isRevoked+`
+			AND (SELECT true FROM holders WHERE (cluster_id, holder, profile) = (c.cluster_id, c.holder, c.profile)) IS NULL`,
+		clusterID, []byte(serial))
+}
+
+// holdersAfterReport notes which certificates a node uses. Where a running agent leaves a profile out, or names a
+// certificate that is revoked or not the node's, what the node last used stands.
+func holdersAfterReport(batch *pgx.Batch, clusterID int64, node string, profiles []string, serials [][]byte, hasAgent bool) {
+	batch.Queue(`
+		SELECT set_holders(array_agg(serial), array_agg(in_use), array_agg(is_reported)) FROM (
+			SELECT h.serial, h.lagging, h.reported, $5 AND (u.serial IS NOT NULL OR h.reported) AS is_reported, CASE
+				WHEN u.serial = h.serial THEN h.serial
+				WHEN (SELECT (c.cluster_id, c.holder, c.profile) = (h.cluster_id, h.holder, h.profile) AND NOT `+isRevoked+`
+					FROM certificates c WHERE c.serial = u.serial) THEN u.serial
+				WHEN $5 THEN coalesce(h.lagging, h.serial)
+				ELSE h.serial END AS in_use
+			FROM holders h LEFT JOIN unnest($3::text[], $4::bytea[]) u (profile, serial) ON u.profile = h.profile
+			WHERE h.cluster_id = $1 AND h.holder = $2 AND h.node_id IS NOT NULL
+		) h WHERE (reported, coalesce(lagging, serial)) <> (is_reported, in_use) HAVING count(*) > 0`,
+		clusterID, node, profiles, serials, hasAgent)
+}
+
+// holdersAfterRevocation stops revoked certificates from alerting. Of a holder's newest and the older one that it
+// uses, one that is not revoked stands for both. A holder that has neither is dropped.
+func holdersAfterRevocation(batch *pgx.Batch, clusterID int64, revoked []Revoked) {
+	holders := slices.Compact(slices.Sorted(slices.Values(Map(revoked, func(r Revoked) string { return r.Holder }))))
+	serials := Map(revoked, func(r Revoked) []byte { return r.Serial })
+	const ofHolders = "cluster_id = $1 AND holder = ANY($2)"
+	batch.Queue(`
+		SELECT set_holders(array_agg(kept), array_agg(kept), array_agg(reported)) FROM (
+			SELECT reported, CASE WHEN serial = ANY($3) THEN lagging ELSE serial END AS kept
+			FROM holders WHERE `+ofHolders+` AND (serial = ANY($3)) <> (lagging = ANY($3))
+		) h HAVING count(*) > 0`, clusterID, holders, serials)
+	batch.Queue("DELETE FROM holders WHERE "+ofHolders+" AND serial = ANY($3)", clusterID, holders, serials)
+}
