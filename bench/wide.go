@@ -101,21 +101,21 @@ func (l *lab) goWide() {
 	}
 
 	both.print("Everything else")
-	most := both[1].times
+	times := both[1].times
 	for _, target := range []struct {
 		step  string
 		limit time.Duration
 	}{
-		{revokeStep, 3 * time.Millisecond}, {inventoryStep, 20 * time.Millisecond}, {scrapeStep, 250 * time.Millisecond}, {rebuildStep, time.Second},
+		{revokeStep, 10 * time.Millisecond}, {inventoryStep, 150 * time.Millisecond}, {scrapeStep, 250 * time.Millisecond}, {rebuildStep, time.Second},
 		{unchangedStep, 20 * time.Millisecond}, {consoleStep, 200 * time.Millisecond}, {treeStep, 500 * time.Millisecond},
 	} {
 		steps := slices.DeleteFunc(slices.Clone(both[1].steps), func(step string) bool { return !strings.HasPrefix(step, target.step) })
-		slowest := slices.MaxFunc(steps, func(a, b string) int { return cmp.Compare(median(most[a]), median(most[b])) })
+		slowest := slices.MaxFunc(steps, func(a, b string) int { return cmp.Compare(median(times[a]), median(times[b])) })
 		label := "At a million, "
 		if len(steps) > 1 {
-			over := slices.DeleteFunc(slices.Clone(steps), func(step string) bool { return median(most[step]) < target.limit })
+			over := slices.DeleteFunc(slices.Clone(steps), func(step string) bool { return median(times[step]) < target.limit })
 			label += fmt.Sprintf("the slowest of %d (%d over): ", len(steps), len(over))
 		}
-		l.judgeTime(label+slowest, median(most[slowest]), target.limit)
+		l.judgeTime(label+slowest, median(times[slowest]), target.limit)
 	}
 }

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	"caserver/internal/ca"
 )
 
@@ -61,23 +63,46 @@ func (r *Reader) Certificates(ctx context.Context, f CertificateFilter, page ca.
 		q.where("NOT EXISTS (SELECT FROM " + other + " o" + shared + "AND (o.not_after, o.serial) = (t.not_after, t.serial))")
 	}
 
-	named := func(condition string) string {
-		if table == "certificates" {
-			return condition
-		}
-		return "serial IN (SELECT serial FROM certificates WHERE " + condition + ")"
-	}
-	filter(q, named("names @> ARRAY[@name]"), "name", f.Name)
-	filter(q, named("(holder = @text OR names @> ARRAY[lower(@text::text)])"), "text", f.HolderOrName)
 	q.where("cluster_id NOT IN (SELECT id FROM clusters WHERE deleted_at IS NOT NULL)")
+	if table, err = r.withNames(ctx, q, f, table); err != nil {
+		return nil, "", err
+	}
 
 	sorted := fmt.Sprintf(" ORDER BY %[1]s %[2]s, serial %[2]s", o.column, o.direction)
-	qualified := map[bool]string{true: "v.", false: "c."}[o.column == lastRevoked.column] + o.column
 	serials := "SELECT serial FROM " + table + " t" + q.clause() + sorted + " LIMIT @limit"
-	found, err := all(ctx, r, scanCertificate, selectCertificates("SELECT * FROM certificates WHERE serial = ANY(ARRAY("+serials+"))")+
-		fmt.Sprintf("ORDER BY %[1]s %[2]s, c.serial %[2]s", qualified, o.direction), q.arguments()...)
+	rows := selectCertificates("SELECT * FROM certificates WHERE serial = ANY(ARRAY(" + serials + "))")
+	found, err := all(ctx, r, scanCertificate, "SELECT * FROM ("+rows+") page"+sorted, q.arguments()...)
 	found, cursor := endPage(q, found, func(c *ca.Certificate) position { return position{o.of(c), c.Serial} })
 	return found, cursor, err
+}
+
+// maxGathered is the most certificates of one name that a search reads whole.
+const maxGathered = 25_000
+
+// withNames narrows a table to the certificates that have the names of a filter.
+//
+// No index is in order of both name and time. Postgres tends to follow the time, and read every row until it has
+// a page, which is slow unless the name is very common. So any other name's certificates are gathered first.
+func (r *Reader) withNames(ctx context.Context, q *search, f CertificateFilter, table string) (string, error) {
+	names := &search{conditions: []string{"true"}, args: q.args}
+	filter(names, "names @> ARRAY[@name]", "name", f.Name)
+	filter(names, "(holder = @text OR names @> ARRAY[lower(@text::text)])", "text", f.HolderOrName)
+	// One holder's certificates are few, and have an index of their own.
+	filter(names, "holder = @holder", "holder", f.Holder)
+	if f.Name == "" && f.HolderOrName == "" {
+		return table, nil
+	}
+	named := "SELECT serial, cluster_id, ca, profile, holder, issued_at, not_after FROM certificates" + names.clause()
+	common, err := first(ctx, r, pgx.RowTo[bool], fmt.Sprint("SELECT true FROM (", named, " OFFSET 0) c LIMIT 1 OFFSET ", maxGathered), q.arguments()...)
+	// Postgres does not merge a subquery that has an OFFSET into the query around it.
+	apart := " OFFSET 0"
+	if common {
+		apart = ""
+	}
+	if table == "certificates" {
+		return "(" + named + apart + ")", err
+	}
+	return "(SELECT o.* FROM (" + named + apart + ") c, LATERAL (SELECT * FROM " + table + " WHERE (not_after, serial) = (c.not_after, c.serial)" + apart + ") o)", err
 }
 
 // sourceOf says which table lists the certificates of a state, which tables list those to leave out, and in which
