@@ -19,7 +19,8 @@ ALTER INDEX claims_by_node RENAME TO single_uses_by_node;
 -- Each order of the inventory has one index. The columns after the order let a search apply its other filters
 -- without reading the table. Three tables are in order of (not_after, serial), so that Postgres can merge them to
 -- tell a certificate's state.
-CREATE INDEX certificates_by_time ON certificates (issued_at, cluster_id, ca, profile);
+DROP INDEX certificates_by_actor;
+CREATE INDEX certificates_by_time ON certificates (issued_at, cluster_id, ca, profile, actor);
 CREATE INDEX certificates_by_expiry ON certificates (not_after, serial, cluster_id, ca, profile);
 CREATE INDEX certificates_by_name ON certificates USING gin (names) WITH (gin_pending_list_limit = 512);
 ALTER TABLE certificates ALTER names SET STATISTICS -1;
@@ -122,10 +123,15 @@ BEGIN
         SELECT i FROM generate_subscripts(serials, 1) i
         WHERE cluster_revisions[i] = (SELECT revision FROM clusters WHERE id = cluster_ids[i])
             AND (node_revisions[i] = 0 OR node_revisions[i] = (SELECT revision FROM nodes WHERE id = node_ids[i]))
-            AND (token_ids[i] = '' OR (SELECT true FROM tokens WHERE id = token_ids[i] COLLATE "C"))
-            AND (credentials[i] IS NULL OR (SELECT true FROM revocations WHERE serial = credentials[i]) IS NULL)
-            AND (single_use_ids[i] = '' OR array_position(single_use_ids, single_use_ids[i]) = i
-                AND (SELECT true FROM single_uses WHERE id = single_use_ids[i] COLLATE "C") IS NULL));
+            AND (token_ids[i] = '' OR (SELECT true FROM tokens WHERE id = token_ids[i] COLLATE "C")));
+    -- Starting a query costs more than running it for one row, so this one waits for a batch that needs it.
+    IF array_remove(credentials, NULL) <> '{}' OR '' <> ANY(single_use_ids) THEN
+        passed := ARRAY(
+            SELECT i FROM unnest(passed) i
+            WHERE (credentials[i] IS NULL OR (SELECT true FROM revocations WHERE serial = credentials[i]) IS NULL)
+                AND (single_use_ids[i] = '' OR array_position(single_use_ids, single_use_ids[i]) = i
+                    AND (SELECT true FROM single_uses WHERE id = single_use_ids[i] COLLATE "C") IS NULL));
+    END IF;
 
     -- 3. Take the keys. No lock covers them, so the index settles a race between clusters, in an order that cannot deadlock.
     INSERT INTO keys (hash, cluster, holder)

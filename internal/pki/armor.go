@@ -17,10 +17,8 @@ import (
 // Text returns a file's content as UTF-8 with LF line ends, whatever byte order mark and line ends it was saved with.
 func Text(data []byte) string {
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
-	return lineEnds.Replace(string(text))
+	return strings.ReplaceAll(strings.ReplaceAll(string(text), "\r\n", "\n"), "\r", "\n")
 }
-
-var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
 // A block is one DER object and its PEM label, which is empty where the input had none.
 type block struct {
@@ -43,7 +41,8 @@ func readBlocks(data []byte) ([]block, error) {
 	if strings.TrimSpace(text) == "" {
 		return nil, errors.New("it is empty")
 	}
-	if !strings.Contains(strings.ToUpper(text), "-----BEGIN ") {
+	// Base64 has no hyphens.
+	if !strings.Contains(text, "-----") {
 		inner, err := decodeBase64(text)
 		switch {
 		case err == nil && len(inner) > 1 && inner[0] == derStart:
@@ -81,10 +80,13 @@ func readBlocks(data []byte) ([]block, error) {
 }
 
 // spacing is what editors, YAML and doubly escaped JSON put between the lines of base64.
-var spacing = strings.NewReplacer(" ", "", "\t", "", "\u00a0", "", `\n`, "", `\r`, "")
+var spacing = []string{" ", "\t", "\u00a0", `\n`, `\r`}
 
 func decodeBase64(text string) ([]byte, error) {
-	return base64.StdEncoding.DecodeString(spacing.Replace(text))
+	for _, space := range spacing {
+		text = strings.ReplaceAll(text, space, "")
+	}
+	return base64.StdEncoding.DecodeString(text)
 }
 
 // EncodeCertificates writes DER certificates as PEM, in order.

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -101,8 +100,6 @@ func (s *Store) runCommits(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		}
-		// The writer is woken ahead of requests that are ready to sign, and would spend a commit on the first alone.
-		runtime.Gosched()
 		for len(batch) < maxBatch && len(s.queue) > 0 {
 			batch = append(batch, <-s.queue)
 		}
