@@ -1,7 +1,7 @@
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 LDFLAGS = -X caserver/internal/cli.version=$(VERSION) -X main.version=$(VERSION)
 
-.PHONY: help run build test e2e lab lab-long lint generate bench dist clean
+.PHONY: help run build test race e2e lab lab-long lint generate bench dist clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
@@ -17,6 +17,10 @@ build: ## Build caserver and kube-signer into bin/
 test: ## Run the tests that need only Postgres; ARGS go to go test
 	@scripts/install.sh postgres
 	go test $(ARGS) ./...
+
+race: ## Run the same tests under the race detector, which needs a C compiler
+	@scripts/install.sh postgres race
+	CGO_ENABLED=1 go test -race -timeout 20m $(ARGS) ./...
 
 # These tests wait much of the time, but a control plane takes about 1 GB, so two packages run at once.
 e2e: ## Run the tests against real Kubernetes, etcd and Prometheus; TOPIC picks one folder of test/e2e

@@ -2,6 +2,7 @@
 # Installs the missing programs of each named set, and changes nothing where all are there.
 #
 #   postgres   the server binaries, from the system's package manager
+#   race       a C compiler, for Go's race detector
 #   lint       the checker of shell scripts
 #   e2e        the real programs that test/e2e runs (Debian or Ubuntu, and micromamba)
 #   lab        what the hosts of test/e2e/kubeadm run, besides the set e2e
@@ -15,7 +16,7 @@ die() {
 	exit 1
 }
 
-have() { PATH=$PATH:/usr/sbin command -v "$1" >/dev/null; }
+have() { PATH=$PATH:/usr/sbin command -v "$1" >/dev/null || [[ $1 = /* && -e $1 ]]; }
 
 # need_root COMMAND... stops a user who cannot become root, and says what to ask for.
 need_root() {
@@ -106,6 +107,8 @@ install_postgres() {
 	fi
 }
 
+install_race() { from_system gcc:gcc /usr/include/stdlib.h:libc6-dev; }
+
 install_lint() { from_system shellcheck:shellcheck; }
 
 install_e2e() {
@@ -133,8 +136,8 @@ install_bench() {
 	from_go cfssl cfssl
 }
 
-[ $# != 0 ] || die "name one or more of: postgres lint e2e lab bench"
+[ $# != 0 ] || die "name one or more of: postgres race lint e2e lab bench"
 for set; do
-	have "install_$set" || die "no set is called $set; there are: postgres lint e2e lab bench"
+	have "install_$set" || die "no set is called $set; there are: postgres race lint e2e lab bench"
 	"install_$set"
 done

@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// mostConnections keeps the connections themselves, at about 40 KB each, within 100 MB.
-	mostConnections = 2560
+	// maxConnections keeps the connections themselves, at about 40 KB each, within 100 MB.
+	maxConnections = 2560
 	// inputBudget bounds the memory that all connections' input takes on top of that.
 	inputBudget = 40 << 20
 
@@ -23,8 +23,8 @@ const (
 	unparsedWeight = 16
 	parsedWeight   = 4
 	headerWeight   = 128
-	// heaviest is reached only by an import, whose memory is bounded by there being one at a time.
-	heaviest = 1 << 20
+	// maxWeight is reached only by an import, whose memory is bounded by there being one at a time.
+	maxWeight = 1 << 20
 	// plainHello and plainRequest are sizes that the cost of a connection already covers.
 	plainHello   = 2 << 10
 	plainRequest = 4 << 10
@@ -35,7 +35,8 @@ const (
 	idleGrace    = 250 * time.Millisecond
 )
 
-// A limiter is a listener that bounds the memory of its connections. When it is full, a newcomer takes the place of
+// A limiter is a listener that bounds the memory of its connections. A bound on their number alone would not: net/http
+// turns 20 KB of short header lines into over 300 KB, and has no limit on their count. When it is full, a newcomer takes the place of
 // a connection that is past its grace, or waits. So clients that stall or idle cannot keep others out,
 // and a crowd of honest ones queues.
 type limiter struct {
@@ -63,9 +64,9 @@ func (l *limiter) Accept() (net.Conn, error) {
 		return nil, err
 	}
 	c := &connection{Conn: conn, limiter: l, received: -plainHello}
-	for !l.admit(c) {
+	for !l.tryAdd(c) {
 		now := l.clock()
-		if oldest := l.worst(func(c *connection) int64 { return c.expendable(now) }); oldest != nil {
+		if oldest := l.highest(func(c *connection) int64 { return c.expendable(now) }); oldest != nil {
 			l.drop(oldest, "too many connections")
 		} else {
 			time.Sleep(5 * time.Millisecond)
@@ -74,11 +75,11 @@ func (l *limiter) Accept() (net.Conn, error) {
 	return c, nil
 }
 
-// admit takes any connection once the listener is closed, so that Accept returns.
-func (l *limiter) admit(c *connection) bool {
+// tryAdd takes any connection once the listener is closed, so that Accept returns.
+func (l *limiter) tryAdd(c *connection) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(l.open) >= mostConnections && !l.closed {
+	if len(l.open) >= maxConnections && !l.closed {
 		return false
 	}
 	c.protect(openingGrace)
@@ -93,17 +94,17 @@ func (l *limiter) Close() error {
 	return l.Listener.Close()
 }
 
-// worst returns the connection with the highest score above zero, or nil.
-func (l *limiter) worst(score func(*connection) int64) (worst *connection) {
+// highest returns the connection with the top score above zero, or nil.
+func (l *limiter) highest(score func(*connection) int64) (highest *connection) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	var highest int64
+	var top int64
 	for c := range l.open {
-		if s := score(c); s > highest {
-			worst, highest = c, s
+		if s := score(c); s > top {
+			highest, top = c, s
 		}
 	}
-	return worst
+	return highest
 }
 
 func (l *limiter) drop(c *connection, why string) {
@@ -120,12 +121,12 @@ func (l *limiter) attach(server *http.Server) {
 	}
 	server.ConnState = func(conn net.Conn, state http.ConnState) {
 		if state == http.StateIdle {
-			conn.(*tls.Conn).NetConn().(*connection).rest()
+			conn.(*tls.Conn).NetConn().(*connection).endRequest()
 		}
 	}
 	handler := server.Handler
 	server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		r.Context().Value(connectionKey{}).(*connection).work(r.Header)
+		r.Context().Value(connectionKey{}).(*connection).beginRequest(r.Header)
 		handler.ServeHTTP(w, r)
 	})
 }
@@ -168,7 +169,7 @@ func (c *connection) update(change func()) {
 	if c.parsed {
 		weight = c.received*parsedWeight + c.fields*headerWeight
 	}
-	weight = min(max(weight, 0)+max(c.peak-plainRequest, 0)*parsedWeight, heaviest)
+	weight = min(max(weight, 0)+max(c.peak-plainRequest, 0)*parsedWeight, maxWeight)
 	if c.closed {
 		weight = 0
 	}
@@ -182,7 +183,7 @@ func (c *connection) Read(p []byte) (int, error) {
 	}
 	c.update(func() { c.received += int64(n) })
 	for l := c.limiter; l.input.Load() > inputBudget; {
-		heavy := l.worst(func(c *connection) int64 { return c.weight.Load() })
+		heavy := l.highest(func(c *connection) int64 { return c.weight.Load() })
 		if heavy == nil {
 			break
 		}
@@ -191,7 +192,7 @@ func (c *connection) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (c *connection) work(header http.Header) {
+func (c *connection) beginRequest(header http.Header) {
 	c.protect(workingGrace)
 	c.idle.Store(false)
 	c.update(func() {
@@ -202,7 +203,7 @@ func (c *connection) work(header http.Header) {
 	})
 }
 
-func (c *connection) rest() {
+func (c *connection) endRequest() {
 	c.protect(idleGrace)
 	c.idle.Store(true)
 	c.update(func() { c.peak, c.received, c.fields, c.parsed = max(c.peak, c.received), 0, 0, false })

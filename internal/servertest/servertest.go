@@ -32,6 +32,9 @@ type Service struct {
 	// Storage has the data directory, which holds url and trust.pem, and for the first replica admin.token.
 	Storage server.Storage
 
+	// KeyStore is given to the replica at its next start.
+	KeyStore func(sealed signer.KeyStore) signer.KeyStore
+
 	t      testing.TB
 	skew   *atomic.Int64
 	log    *logBuffer
@@ -89,7 +92,7 @@ func (s *Service) Replica() *Service {
 func (s *Service) listen(address string) {
 	s.t.Helper()
 	var err error
-	s.server, err = server.Start(s.t.Context(), server.Config{Storage: s.Storage, Listen: address, Now: s.Now, Log: slog.New(slog.NewTextHandler(s.log, nil))})
+	s.server, err = server.Start(s.t.Context(), server.Config{Storage: s.Storage, Listen: address, Now: s.Now, KeyStore: s.KeyStore, Log: slog.New(slog.NewTextHandler(s.log, nil))})
 	if err != nil {
 		s.t.Fatal(err)
 	}
