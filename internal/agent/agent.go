@@ -30,10 +30,10 @@ import (
 const LayoutKubeadm = "kubeadm"
 
 const (
-	shortestPause = 400 * time.Millisecond
-	// longestWaitPause is well within the 30 s after which a claim to a lease lapses.
-	longestWaitPause   = 5 * time.Second
-	longestOutagePause = time.Minute
+	minPause = 400 * time.Millisecond
+	// maxWaitPause is well within the 30 s after which a claim to a lease lapses.
+	maxWaitPause   = 5 * time.Second
+	maxOutagePause = time.Minute
 )
 
 // Options are an agent's settings. URL, Cluster, Node and APIPort default to those of the previous run.
@@ -64,7 +64,7 @@ type Options struct {
 	Now func() time.Time
 }
 
-// An Agent keeps one node's files. Several may be open on a folder, and then take their passes in turn.
+// An Agent manages one node's files. Several may be open on a folder; a lock runs their passes one at a time.
 type Agent struct {
 	options Options
 	log     *slog.Logger
@@ -112,8 +112,8 @@ func Open(options Options) (*Agent, error) {
 	return a, nil
 }
 
-// readState takes in the state unless it is as this agent left it. Another run has then changed the node, and
-// perhaps its identity, so nothing that was fetched or reported counts any longer.
+// readState reloads the state file if another run has changed it. That run may also have changed the node's identity,
+// so the cached assignment and the last report are discarded.
 func (a *Agent) readState() error {
 	path := a.home("state.json")
 	onDisk := file{path: path}.read()
@@ -158,12 +158,12 @@ func (a *Agent) Once(ctx context.Context, reload bool) error {
 		if waits = result.waits; len(waits) == 0 {
 			return result.err()
 		}
-		sleep(ctx, pauseAfter(began, longestWaitPause))
+		sleep(ctx, pauseAfter(began, maxWaitPause))
 	}
 }
 
-// Run keeps the node up to date until ctx ends. It fails only where the service refuses the node before it
-// has answered once, which no retry would mend.
+// Run keeps the node up to date until ctx ends. It returns an error only if the service refuses the node before any
+// call has succeeded, which a retry would not fix.
 func (a *Agent) Run(ctx context.Context) error {
 	unlock, err := tryLock(a.home())
 	if err != nil {
@@ -183,15 +183,15 @@ func (a *Agent) Run(ctx context.Context) error {
 			return err
 		case err != nil:
 			a.announce(failure(err))
-			sleep(ctx, jitter(max(time.Second, pauseAfter(calm, longestOutagePause))))
+			sleep(ctx, jitter(max(time.Second, pauseAfter(calm, maxOutagePause))))
 		case result.hurry:
-			sleep(ctx, pauseAfter(calm, longestWaitPause))
+			sleep(ctx, pauseAfter(calm, maxWaitPause))
 		default:
 			pause := min(jitter(a.pace()), heartbeat-a.options.Now().Sub(a.reporter.sentAt))
 			if !result.wake.IsZero() {
 				pause = min(pause, result.wake.Sub(a.options.Now()))
 			}
-			sleep(ctx, max(pause, shortestPause))
+			sleep(ctx, max(pause, minPause))
 			calm = time.Now()
 		}
 	}
@@ -208,7 +208,7 @@ type outage struct{ error }
 
 func (o outage) Unwrap() error { return o.error }
 
-// fromService marks the errors of a call that may work later.
+// fromService wraps a transient error of a call to the service as an outage.
 func fromService(err error) error {
 	if client.Temporary(err) {
 		return outage{err}
@@ -219,8 +219,8 @@ func fromService(err error) error {
 func isTransient(err error) bool { return errors.As(err, new(outage)) }
 
 // pauseAfter slows down in proportion to how long a wait has lasted.
-func pauseAfter(began time.Time, longest time.Duration) time.Duration {
-	return min(max(time.Since(began)/50, shortestPause), longest)
+func pauseAfter(began time.Time, limit time.Duration) time.Duration {
+	return min(max(time.Since(began)/50, minPause), limit)
 }
 
 // jitter keeps agents that started together from calling together.

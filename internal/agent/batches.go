@@ -10,8 +10,8 @@ import (
 	"time"
 )
 
-// leaderPatience is how long etcd's leader lets the other members go first.
-const leaderPatience = 3 * time.Minute
+// leaderTimeout is how long etcd's leader waits for the other members to restart first.
+const leaderTimeout = 3 * time.Minute
 
 // A batch is the services that restart at one time, under the same leases, in the order of the plan.
 type batch []*service
@@ -42,7 +42,7 @@ func (b batch) find(name string) *service {
 
 func restartStep(s *service) string { return "restarting " + s.name }
 
-// restartPending makes every restart that takes nothing away, and the first of the others that gets its leases.
+// restartPending makes every restart that costs no availability, and the first of the others that gets its leases.
 func (r *restarter) restartPending(ctx context.Context) error {
 	var queued []*service
 	for _, s := range r.services {
@@ -52,7 +52,8 @@ func (r *restarter) restartPending(ctx context.Context) error {
 		}
 		down := r.isDown(s)
 		inPlace := s.Reload != "" && !(s.Restart != "" && (down || !record.Loaded.hasTrustOf(record.Restart.Target)))
-		// A dead node elsewhere must not lock this one's controller manager, scheduler or kubelet out.
+		// A dead node elsewhere must not keep this node's controller manager, scheduler or kubelet on a certificate
+		// that is about to be refused.
 		urgent := !s.quorum && r.losesCertificate(record)
 		if !down && !inPlace && !urgent {
 			queued = append(queued, s)
@@ -87,7 +88,8 @@ func (r *restarter) losesCertificate(record *record) bool {
 	return false
 }
 
-// mayRestart settles the record of a program that needs no restart after all, and says why another cannot have one.
+// mayRestart reports whether a service can be restarted now. It clears a pending restart that is no longer needed, and
+// records why one that is needed cannot be made.
 func (r *restarter) mayRestart(s *service) bool {
 	// A program that has run before is started again where the user has said how.
 	startable := s.Restart != "" && !r.record(s).Loaded.empty()
@@ -170,7 +172,7 @@ func (r *restarter) restartUnderLease(ctx context.Context, b batch) error {
 	}
 	if etcd := b.find(etcdService); etcd != nil && r.resident {
 		pending := r.record(etcd).Restart
-		if len(pending.Leases) == 0 && r.now.Sub(pending.Since) < leaderPatience && r.prober.leadsAhead(ctx, etcd) {
+		if len(pending.Leases) == 0 && r.now.Sub(pending.Since) < leaderTimeout && r.prober.leaderShouldWait(ctx, etcd) {
 			r.wait("%s waits to restart: etcd's leader goes last", b)
 			return nil
 		}
@@ -185,7 +187,7 @@ func (r *restarter) restartUnderLease(ctx context.Context, b batch) error {
 	return r.restart(ctx, b)
 }
 
-// restart restarts a batch, and takes a first look at the outcome.
+// restart restarts a batch, and probes it once.
 func (r *restarter) restart(ctx context.Context, b batch) error {
 	if err := r.state.save(); err != nil {
 		return err
@@ -214,7 +216,7 @@ func (r *restarter) restart(ctx context.Context, b batch) error {
 	return nil
 }
 
-// abandon puts a batch off after a failure.
+// abandon postpones a batch's restart after a failure.
 func (r *restarter) abandon(b batch, cause error) {
 	for _, s := range b {
 		if pending := r.record(s).Restart; pending != nil && pending.At.IsZero() {

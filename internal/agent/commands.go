@@ -14,8 +14,8 @@ import (
 
 // invoke restarts or reloads the services of a batch: by the user's command, else as static pods, else through systemd.
 func (r *restarter) invoke(ctx context.Context, b batch) error {
-	// A restart that is cut short may leave a service stopped, so it outlasts a request to stop the agent.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), restartPatience)
+	// An interrupted restart may leave a service stopped, so it is not cancelled when the agent is told to stop.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), restartTimeout)
 	defer cancel()
 	var pods *staticPods
 	if slices.ContainsFunc(b, (*service).isPod) {
@@ -51,12 +51,12 @@ func (r *restarter) invoke(ctx context.Context, b batch) error {
 
 // drain takes a batch's API server and etcd member out of service before they are restarted.
 func (r *restarter) drain(ctx context.Context, b batch, pods *staticPods) error {
-	handOver := func() {
+	transferLeadership := func() {
 		etcd := b.find(etcdService)
 		if etcd == nil || len(r.record(etcd).Restart.Leases) == 0 {
 			return
 		}
-		if moved, err := r.prober.handOver(ctx, etcd); err != nil {
+		if moved, err := r.prober.transferLeadership(ctx, etcd); err != nil {
 			r.log.Warn("etcd hands its leadership over as it stops, since it did not when asked", "cause", err)
 		} else if moved {
 			r.log.Info("etcd has handed its leadership over")
@@ -64,7 +64,7 @@ func (r *restarter) drain(ctx context.Context, b batch, pods *staticPods) error 
 	}
 	api := b.find(apiServerService)
 	if !api.isPod() {
-		handOver()
+		transferLeadership()
 		return nil
 	}
 	// The quietest moment is when the balancer has stopped sending requests here, and nothing has stopped yet.
@@ -74,10 +74,10 @@ func (r *restarter) drain(ctx context.Context, b batch, pods *staticPods) error 
 	if delay > time.Second {
 		quiet.Go(func() {
 			sleep(ctx, delay-time.Second)
-			handOver()
+			transferLeadership()
 		})
 	} else {
-		handOver()
+		transferLeadership()
 	}
 	return pods.drain(ctx, b, delay)
 }

@@ -140,7 +140,7 @@ func (c *Config) normalise(dir string) error {
 		output := &c.Certificates[i]
 		err := output.normalise(dir)
 		if err == nil {
-			err = output.claimPaths(writers)
+			err = output.reservePaths(writers)
 		}
 		if err == nil {
 			err = c.attach(output)
@@ -221,15 +221,16 @@ func (o *Output) normalise(dir string) error {
 	return nil
 }
 
-// claimPaths refuses two uses of one file, which would overwrite each other for ever. Outputs may share trust and a password.
-func (o *Output) claimPaths(writers map[string]string) error {
-	claims := [][2]string{{o.Key, "key of " + o.Profile}, {o.Keystore, "keystore of " + o.Profile}}
+// reservePaths records the output's files in writers, and refuses two uses of one file, which would overwrite each
+// other at every pass. Outputs may share trust files and a password file.
+func (o *Output) reservePaths(writers map[string]string) error {
+	uses := [][2]string{{o.Key, "key of " + o.Profile}, {o.Keystore, "keystore of " + o.Profile}}
 	if o.Certificate != o.Key {
-		claims = append(claims, [2]string{o.Certificate, "certificate of " + o.Profile})
+		uses = append(uses, [2]string{o.Certificate, "certificate of " + o.Profile})
 	}
-	exclusive := len(claims)
-	for i, claim := range append(claims, [][2]string{{o.CA, "ca"}, {o.CRL, "crl"}, {o.Truststore, "truststore"}, {o.PasswordFile, "password_file"}}...) {
-		path, use := claim[0], claim[1]
+	exclusive := len(uses)
+	for i, entry := range append(uses, [][2]string{{o.CA, "ca"}, {o.CRL, "crl"}, {o.Truststore, "truststore"}, {o.PasswordFile, "password_file"}}...) {
+		path, use := entry[0], entry[1]
 		if other, taken := writers[path]; taken && path != "" && (i < exclusive || other != use) {
 			return fmt.Errorf("%s is both the %s and the %s; give each its own file", path, other, use)
 		}

@@ -22,14 +22,15 @@ func (w *writer) writeCRLs(ctx context.Context) {
 	}
 }
 
-// crlIsStale asks for a list again in the last quarter of its validity, for programs that check its dates.
+// crlIsStale reports whether a CRL file must be fetched again: it does not parse, or is in the last quarter of its
+// validity, which matters to programs that check its dates.
 func (w *writer) crlIsStale(f file) bool {
 	der := f.read()
 	if block, _ := pem.Decode(der); block != nil && !isDER(f) {
 		der = block.Bytes
 	}
-	list, err := x509.ParseRevocationList(der)
-	return err != nil || list.NextUpdate.Sub(w.now) < list.NextUpdate.Sub(list.ThisUpdate)/4
+	crl, err := x509.ParseRevocationList(der)
+	return err != nil || crl.NextUpdate.Sub(w.now) < crl.NextUpdate.Sub(crl.ThisUpdate)/4
 }
 
 func isDER(f file) bool { return strings.HasSuffix(strings.ToLower(f.path), ".der") }
@@ -39,7 +40,7 @@ func (w *writer) fetchCRL(ctx context.Context, ca *managedCA) error {
 	if err != nil {
 		return fromService(err)
 	}
-	// etcd refuses every client while its list does not parse.
+	// etcd refuses every client while its CRL does not parse.
 	if _, err := x509.ParseRevocationList(der); err != nil {
 		return err
 	}

@@ -13,9 +13,9 @@ import (
 	"caserver/openapi"
 )
 
-// Raft drops a write that reaches etcd's leader while it hands its leadership over, and the API server answers it
-// with 500 after 7 s. Every member must restart, so there is no way round one handover. The agent makes it the only
-// one, and makes it short.
+// Raft drops a write that reaches etcd's leader during a leadership transfer, and the API server answers it with 500
+// after 7 s. Every member must restart, so one transfer is unavoidable. The agent makes sure that there is only one,
+// and that it is short.
 
 // callEtcd calls the node's own member through its JSON gateway.
 func (p *prober) callEtcd(ctx context.Context, etcd *service, path, request string, reply any) error {
@@ -46,22 +46,22 @@ func (p *prober) leaderID(ctx context.Context, etcd *service) string {
 	return status.Leader
 }
 
-// leadsAhead reports whether the node's member is the leader, while another has yet to restart with the trust that
-// is on disk here. A leader that went earlier could hand over to that one, which would then have to as well.
-func (p *prober) leadsAhead(ctx context.Context, etcd *service) bool {
+// leaderShouldWait reports whether the node's member is the leader, while another has yet to restart with the trust
+// that is on disk here. If the leader restarted first, leadership could move to that member and need a second transfer.
+func (p *prober) leaderShouldWait(ctx context.Context, etcd *service) bool {
 	if p.leaderID(ctx, etcd) == "" {
 		return false
 	}
 	members := slices.DeleteFunc(slices.Clone(p.assignment.Peers), func(peer openapi.Peer) bool { return !slices.Contains(peer.Roles, openapi.Etcd) })
 	answering := slices.Collect(maps.Values(p.probePeers(ctx, etcd, endpoint{address: p.endpointOf(etcd).address}, members)))
 	behind := func(seen *probeResult) bool { return len(seen.clientCAs) > 0 && !p.advertises(seen, kubeadm.EtcdCA) }
-	// While a member is away the lease holds this one back, and names that member.
+	// While a member is down, the lease already blocks this restart, and names that member.
 	return len(answering) == len(members) && slices.ContainsFunc(answering, behind)
 }
 
-// handOver moves the leadership away from the node's member, and reports whether it had it. etcd would do that
-// itself as it stops, but then it is busy closing every connection, and takes several times as long.
-func (p *prober) handOver(ctx context.Context, etcd *service) (moved bool, err error) {
+// transferLeadership moves the leadership to another member, and reports whether the node's member had it. etcd would
+// do that itself as it stops, but then it is busy closing every connection, and takes several times as long.
+func (p *prober) transferLeadership(ctx context.Context, etcd *service) (moved bool, err error) {
 	own := p.leaderID(ctx, etcd)
 	if own == "" {
 		return false, nil

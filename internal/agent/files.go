@@ -27,7 +27,7 @@ type owner struct {
 	shared bool
 }
 
-// read returns nil for a file that is missing or unreadable. Either way the remedy is to write it.
+// read returns nil for a file that is missing or unreadable. In both cases the caller writes it again.
 func (f file) read() []byte {
 	data, _ := os.ReadFile(f.path)
 	return data
@@ -55,7 +55,7 @@ func (f file) attributes(info fs.FileInfo) (fs.FileMode, owner) {
 	return 0o600, who
 }
 
-// ownerOf takes a key that its group can read, and nobody else, as shared on purpose.
+// ownerOf returns a file's owner. A key that its group can read, and nobody else, counts as shared on purpose.
 func ownerOf(info fs.FileInfo) owner {
 	stat := info.Sys().(*syscall.Stat_t)
 	return owner{uid: int(stat.Uid), gid: int(stat.Gid), shared: info.Mode()&0o047 == 0o040}
@@ -98,7 +98,8 @@ func (f file) keep(data []byte) error {
 	return f.write(data)
 }
 
-// fixAttributes never follows a link, so whoever can write to the folder cannot be given another file.
+// fixAttributes corrects the mode and owner. It never follows a symlink, with which a user who can write to the folder
+// could take ownership of another file.
 func (f file) fixAttributes() error {
 	open, err := os.OpenFile(f.path, os.O_RDONLY|syscall.O_NOFOLLOW, 0)
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ELOOP) {

@@ -89,7 +89,7 @@ func (p *prober) observe(ctx context.Context, s *service) {
 		}
 	}
 	record.SeenHealthy = record.SeenHealthy || seen.healthy
-	// A program that crashes at its start is absent at most moments.
+	// A program in a crash loop usually has no process, so a missing process does not show that it was removed.
 	seen.installed = s.program == "" || seen.healthy || len(running) > 0 || s.manifest != nil || s.manifestErr != nil ||
 		record.SeenHealthy && (s.Restart != "" || systemdWants(ctx, s.program))
 	p.probes[s.name] = seen

@@ -18,7 +18,7 @@ import (
 
 const identityProfile = "node"
 
-// A link is the connection to the service, and what it was made from.
+// A link is the client for the service, with the identity and trust that it was built from.
 type link struct {
 	*client.Client
 	identity *credential
@@ -115,7 +115,7 @@ func (a *Agent) fetchAssignment(ctx context.Context) (changed bool, err error) {
 	reason := "it has no identity in " + a.home()
 	if a.link.identity != nil {
 		changed, err = a.poll(ctx)
-		// The service throttles only credentials that it refuses.
+		// The service throttles only credentials that it refuses, so being throttled counts as a refusal.
 		if code := problem.Code(client.Code(err)); code != problem.Unauthenticated && code != problem.RateLimited {
 			return changed, err
 		}

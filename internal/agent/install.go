@@ -57,7 +57,7 @@ func (a *Agent) Install(ctx context.Context, in Installation) error {
 		}
 	}
 
-	// 2. Enrol, and write the node's files. An older agent that is still running may not let another take a turn.
+	// 2. Enrol, and write the node's files. An older agent that is still running may never release the lock.
 	exec.CommandContext(ctx, "systemctl", "try-restart", agentUnit).Run()
 	if err := a.Once(ctx, false); err != nil {
 		return err
@@ -169,7 +169,7 @@ func mergeSettings(existing []byte, settings [][2]string) (merged []byte) {
 			merged = append(merged, strings.TrimRight(line, "\r\n")+"\n"...)
 		}
 	}
-	// Within double quotes, systemd and the shell both give a meaning to just these four.
+	// Within double quotes, only these four characters are special to systemd and the shell.
 	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "`", "\\`", `$`, `\$`)
 	for _, setting := range settings {
 		merged = fmt.Appendf(merged, "%s=\"%s\"\n", setting[0], escape.Replace(setting[1]))

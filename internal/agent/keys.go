@@ -18,8 +18,8 @@ import (
 	"caserver/openapi"
 )
 
-// A nextKey is a key that waits for its certificate. It is on disk before its CSR is sent, because a token and
-// an approval are each good for one key. Its presence is also what asks for a new key.
+// A nextKey is a key that waits for its certificate. It is on disk before its CSR is sent, because a token and an
+// approval are each valid for one key only. While the file exists, a pass renews the certificate with this key.
 type nextKey struct{ file }
 
 func nextKeyIn(dir, profile string) nextKey {
@@ -48,7 +48,8 @@ func (n nextKey) loadOrCreate(keyType openapi.KeyType) (crypto.Signer, error) {
 	return key, n.write(data)
 }
 
-// isWaiting also clears away a key that was installed just before the agent was killed.
+// isWaiting reports whether the key still needs a certificate. It deletes a key that was installed just before the
+// agent was killed.
 func (n nextKey) isWaiting(installed *credential) bool {
 	return n.discardIfUsedBy(installed) == nil && n.exists()
 }

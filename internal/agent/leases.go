@@ -10,8 +10,8 @@ import (
 	"caserver/openapi"
 )
 
-// takeLeases asks for each lease that a batch needs. Every node asks in one order, in which etcd's comes last, so
-// that none waits for another in a circle and the proof of etcd's quorum is the freshest.
+// takeLeases asks for each lease that a batch needs. Every node asks in the same order, which prevents deadlock. etcd's
+// lease comes last, so that the check of its quorum is the most recent.
 func (r *restarter) takeLeases(ctx context.Context, b batch) (granted bool, err error) {
 	for _, name := range b.leases() {
 		r.claimed = append(r.claimed, name)
@@ -21,7 +21,7 @@ func (r *restarter) takeLeases(ctx context.Context, b batch) (granted bool, err 
 				return false, err
 			}
 		}
-		lease, err := r.askFor(ctx, name)
+		lease, err := r.requestLease(ctx, name)
 		switch {
 		case isTransient(err):
 			return false, fmt.Errorf("asking for the lease of %s: %w", name, err)
@@ -30,7 +30,7 @@ func (r *restarter) takeLeases(ctx context.Context, b batch) (granted bool, err 
 		case lease.Granted:
 			continue
 		case name == kubeletService:
-			r.waitInLine("%s waits to restart: node %s has the lease", b, lease.Holder)
+			r.waitQueued("%s waits to restart: node %s has the lease", b, lease.Holder)
 		case lease.Holder != r.state.Node:
 			r.wait("%s waits to restart: node %s has the lease of %s", b, lease.Holder, name)
 		default:
@@ -41,8 +41,9 @@ func (r *restarter) takeLeases(ctx context.Context, b batch) (granted bool, err 
 	return true, nil
 }
 
-// askFor vouches for the members that this node can see to be healthy, so that a lease needs no agent running on them.
-func (r *restarter) askFor(ctx context.Context, name string) (*openapi.Lease, error) {
+// requestLease asks for one lease. It reports the members that this node has probed as healthy, so that the lease can
+// be granted without an agent running on them.
+func (r *restarter) requestLease(ctx context.Context, name string) (*openapi.Lease, error) {
 	// The node may have kept the lease for hours, for a program that did not come back.
 	request := openapi.LeaseRequest{Service: name, Recheck: true}
 	lease, err := r.client.PostLease(ctx, r.state.Cluster, r.state.Node, request)
@@ -56,7 +57,7 @@ func (r *restarter) askFor(ctx context.Context, name string) (*openapi.Lease, er
 	return lease, fromService(err)
 }
 
-// unclaim ends this pass's need of a batch's leases. Those of a restart that is not over are kept all the same.
+// unclaim drops this pass's claims on a batch's leases. The leases of an unfinished restart are still kept.
 func (r *restarter) unclaim(b batch) {
 	leases := b.leases()
 	r.claimed = slices.DeleteFunc(r.claimed, func(name string) bool { return slices.Contains(leases, name) })

@@ -21,8 +21,8 @@ type managedLeaf struct {
 	selfRenewing bool
 	// current is nil where the node has none.
 	current *credential
-	// revived is set in the pass that replaces an expired certificate.
-	revived bool
+	// replacedExpired is set in the pass that replaces an expired certificate.
+	replacedExpired bool
 }
 
 func (l *managedLeaf) read() error {
@@ -39,7 +39,7 @@ func (l *managedLeaf) read() error {
 	return nil
 }
 
-// install brings every store up to a credential. Should one fail, the next pass goes on from the first.
+// install writes a credential to every store. If one fails, the next pass copies it from the first store.
 func (l *managedLeaf) install(c *credential) error {
 	for _, store := range l.stores {
 		if !c.equal(store.load()) {
@@ -69,7 +69,8 @@ func (l *managedLeaf) terms() string {
 	return pki.Fingerprint(data)[:16]
 }
 
-// matchesProfile judges a certificate that the agent did not obtain itself.
+// matchesProfile reports whether a certificate that the agent did not obtain has the profile's subject, names, usages
+// and lifetime.
 func (l *managedLeaf) matchesProfile() bool {
 	leaf := l.current.leaf()
 	var ips []string
@@ -93,8 +94,8 @@ func sameSet[T ~string](a, b []T) bool {
 	return slices.Equal(slices.Sorted(slices.Values(a)), slices.Sorted(slices.Values(b)))
 }
 
-// renewalTime lies between 62% and 70% of the lifetime, by the signature, so that it is the same at every pass
-// and differs between nodes. A kubelet renews by 90%, so the agent steps in only after that.
+// renewalTime lies between 62% and 70% of the lifetime. The jitter is derived from the signature, so it is the same at
+// every pass and differs between nodes. A kubelet renews by 90%, so the agent renews its certificate only after that.
 func (l *managedLeaf) renewalTime(last issue) time.Time {
 	leaf := l.current.leaf()
 	life := leaf.NotAfter.Sub(leaf.NotBefore)

@@ -9,14 +9,14 @@ import (
 	"time"
 )
 
-// Two locks guard a folder. Each pass holds that of the file caserver/lock, so a run by hand takes turns with an
-// agent that stays running. That agent also holds the lock of the folder itself, so there is only one.
+// Two locks guard a folder. Each pass locks the file caserver/lock, so a manual run and a resident agent (one that
+// stays running) never overlap. The resident agent also locks the folder itself, so there is only one.
 
 // ErrRunning means that another agent has the folder.
 var ErrRunning = errors.New("another agent is running on this folder; stop it first, or let it do the work with --once")
 
-// lockPatience is how long a pass waits for that of another run by hand.
-const lockPatience = 30 * time.Second
+// lockTimeout is how long a pass waits for the pass of another manual run.
+const lockTimeout = 30 * time.Second
 
 // tryLock returns ErrRunning if another has the lock.
 func tryLock(path string) (unlock func(), err error) {
@@ -56,9 +56,9 @@ func (a *Agent) lockPass(ctx context.Context) (unlock func(), err error) {
 	lock.Close()
 	for began := time.Now(); ; sleep(ctx, 50*time.Millisecond) {
 		unlock, err = tryLock(lock.Name())
-		// The pass of an agent that stays running may be in a long restart, and is sure to end.
-		givesUp := ctx.Err() != nil || time.Since(began) > lockPatience && !a.hasResident()
-		if !errors.Is(err, ErrRunning) || givesUp {
+		// A resident agent's pass may be in a long restart, but always ends, so that wait has no timeout.
+		timedOut := ctx.Err() != nil || time.Since(began) > lockTimeout && !a.hasResident()
+		if !errors.Is(err, ErrRunning) || timedOut {
 			return unlock, err
 		}
 	}

@@ -17,7 +17,7 @@ type plan struct {
 	assignment *openapi.Assignment
 	state      *state
 	result     *result
-	// besideResident says that this is a run by hand, while another agent stays running.
+	// besideResident is set for a manual run while a resident agent is running.
 	besideResident bool
 
 	processes   processList

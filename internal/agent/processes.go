@@ -63,7 +63,7 @@ func findProcesses(dir string) (found processList) {
 			p.args = slices.Concat(args[:1], kubeletSettings(root, p), args[1:])
 		}
 		stat, err := proc.Stat()
-		if err != nil || !slices.ContainsFunc(p.pathsUnder(dirs), func(path string) bool { return seesOurs(root, path) }) {
+		if err != nil || !slices.ContainsFunc(p.pathsUnder(dirs), func(path string) bool { return seesNodeFile(root, path) }) {
 			continue
 		}
 		seconds, _ := stat.StartTime()
@@ -85,11 +85,11 @@ func (p process) pathsUnder(dirs []string) (paths []string) {
 	return paths
 }
 
-// seesOurs reports whether the process with this root finds the node's own file at a path. The programs of a
+// seesNodeFile reports whether the process with this root finds the node's own file at a path. The programs of a
 // cluster that runs inside a pod have the same arguments as the node's, and only their mounts differ.
-func seesOurs(root, path string) bool {
+func seesNodeFile(root, path string) bool {
 	if _, err := os.Stat(root + "/"); os.IsPermission(err) {
-		// Without the right to look, the arguments are all there is to go by.
+		// Without permission to read the process's root, only its arguments can decide.
 		return true
 	}
 	ours, _ := os.Stat(filepath.Dir(path))
@@ -97,7 +97,7 @@ func seesOurs(root, path string) bool {
 	if ours == nil || os.SameFile(ours, theirs) {
 		return ours != nil
 	}
-	// A file that is mounted singly stays the same after the agent has replaced it, with no name left on the node.
+	// A bind mount of a single file still shows the old, unlinked file after the agent has replaced it.
 	ourFile, _ := os.Stat(path)
 	theirFile, err := statUnder(root, path)
 	if err != nil {

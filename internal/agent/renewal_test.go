@@ -71,17 +71,17 @@ func TestChangedNamesOrProfileRenewAtOnce(t *testing.T) {
 	}
 }
 
-func TestRevokedCertificateGetsANewKeyAndEntersTheList(t *testing.T) {
+func TestRevokedCertificateGetsANewKeyAndEntersTheCRL(t *testing.T) {
 	t.Parallel()
 	m := newWorld(t).enrolled("etcd1", openapi.Etcd)
 	old := m.leaf("pki/etcd/peer.crt")
 	m.start()
 	m.revoke(old)
-	eventually(t, "the list", func() bool {
+	eventually(t, "the CRL", func() bool {
 		return len(must(x509.ParseRevocationList(m.read("pki/etcd/crl.der"))).RevokedCertificateEntries) == 1
 	})
 	if sameKey(old, m.leaf("pki/etcd/peer.crt")) {
-		t.Error("the list was written before the certificate that it names was replaced")
+		t.Error("the CRL was written before the certificate that it names was replaced")
 	}
 }
 

@@ -28,7 +28,7 @@ func (w *writer) due(l *managedLeaf) *renewal {
 		return &renewal{managedLeaf: l, reason: reason, newKey: newKey}
 	}
 	if l.TokenOnly {
-		// One that has ended stays in its file until there is a token, since kubeadm wants the file.
+		// An expired certificate stays in its file until there is a token, since kubeadm requires the file.
 		works := l.current != nil && w.now.Before(l.current.leaf().NotAfter) && l.ca.issued(l.current.leaf())
 		if w.agent.tokenTried || w.options.Token == "" || works {
 			return nil
@@ -79,7 +79,7 @@ func (w *writer) renewLeaves(ctx context.Context) error {
 	}
 	each(renewals, func(r *renewal) {
 		if r.err == nil {
-			r.revived = r.current != nil && w.now.After(r.current.leaf().NotAfter)
+			r.replacedExpired = r.current != nil && w.now.After(r.current.leaf().NotAfter)
 			r.err = r.install(r.issued)
 		}
 		if r.err == nil {
@@ -134,7 +134,7 @@ func (w *writer) conclude(r *renewal) {
 	if r.TokenOnly && !isTransient(r.err) {
 		w.agent.tokenTried = true
 		if r.err != nil {
-			// A token that is left in the environment after its hour is no failure.
+			// An expired token that is left in the environment is not a failure.
 			w.agent.log.Info("not written: it needs an unused token", "profile", r.Name, "cause", r.err)
 			w.agent.nextKey(r.Name).discard()
 			return

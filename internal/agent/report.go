@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// heartbeat keeps within the five minutes that a resident agent promises.
+	// heartbeat is the interval between reports. The service expects one from a resident agent every five minutes.
 	heartbeat = 4 * time.Minute
 
 	maxRemarks      = 10
@@ -28,13 +28,14 @@ type reporter struct {
 	sentAt time.Time
 }
 
-// due holds somewhat early, so that a slow poll carries the heartbeat and no second visit is needed.
+// due reports whether a heartbeat is due. It is true somewhat early, so that the report goes with a poll and needs no
+// connection of its own.
 func (r *reporter) due(now time.Time, pace time.Duration) bool {
 	since := now.Sub(r.sentAt)
 	return r.last == nil || since >= heartbeat-pace/2 || since < 0
 }
 
-// send stays silent while there is nothing new and none is wanted, which is what lets thousands of agents share a service.
+// send posts the report only if it has changed or is wanted, so that thousands of agents can share a service.
 func (r *reporter) send(ctx context.Context, c *client.Client, node *state, now time.Time, report *openapi.Report, wanted bool) error {
 	if !wanted && reflect.DeepEqual(report, r.last) {
 		return nil
@@ -46,8 +47,8 @@ func (r *reporter) send(ctx context.Context, c *client.Client, node *state, now 
 	return nil
 }
 
-// sendFailure repeats the last report with the cause of a pass that could not finish, since what is on disk
-// is then unknown. It vouches for no health.
+// sendFailure repeats the last report with the error of a pass that could not finish, since what is on disk is then
+// unknown. It reports no service as healthy.
 func (r *reporter) sendFailure(ctx context.Context, c *client.Client, node *state, now time.Time, cause error) error {
 	if r.last == nil {
 		return nil
@@ -98,7 +99,7 @@ func (b *reportBuilder) build(m mode, serviceTrust []byte) *openapi.Report {
 		if s.signs && r.Loaded.SigningKey != b.accountKeys.signingKeyID() {
 			report.SigningKeyID = r.Loaded.SigningKey
 		}
-		// Naming a service of the user's makes the node a member that others wait for, which one that never ran must not be.
+		// Reporting a user-defined service makes other nodes wait for its health, so one that never ran is left out.
 		known := s.program != "" || r.SeenHealthy
 		if s.quorum && known {
 			report.Health[s.name] = b.probes[s.name].healthy

@@ -15,8 +15,8 @@ import (
 const (
 	// reloadGrace is how long a program that watches its files gets to notice a change, before it is restarted.
 	reloadGrace = 20 * time.Second
-	// restartPatience is how long a service gets to come back, before its restart counts as failed.
-	restartPatience = 5 * time.Minute
+	// restartTimeout is how long a service gets to come back, before its restart counts as failed.
+	restartTimeout = 5 * time.Minute
 	// downAfter is how long a service must be unhealthy to count as down. An etcd member is unhealthy for a
 	// moment whenever another restarts, and must not then restart without a lease.
 	downAfter = time.Minute
@@ -26,11 +26,12 @@ const (
 	// balancerGrace is how long an API server must have been ready before the next may stop, so that a load
 	// balancer has taken it back.
 	balancerGrace = 2 * time.Second
-	// revivalPatience is how long a run waits for a service that was down, which may need other nodes that still are.
-	revivalPatience = 20 * time.Second
+	// downServiceTimeout is how long a run waits for a service that was down before its restart. It may depend on other
+	// nodes that are still down.
+	downServiceTimeout = 20 * time.Second
 )
 
-// A record is how far a service has followed the files.
+// A record is the saved state of one service: which files it has loaded, and any pending restart.
 type record struct {
 	// Loaded is what its running process is known to have read, and to be healthy with.
 	Loaded view `json:"loaded"`
@@ -51,13 +52,13 @@ type restart struct {
 	At time.Time `json:"at,omitzero"`
 	// InPlace marks a reload, which keeps the process.
 	InPlace bool `json:"in_place,omitempty"`
-	// WasDown marks a restart that could take nothing away, and so holds up no other.
+	// WasDown marks the restart of a service that was already down. It costs no availability, so it blocks no other.
 	WasDown bool `json:"was_down,omitempty"`
 	// Leases were granted for it. They are kept until the service is healthy, however many attempts that takes.
 	Leases []string `json:"leases,omitempty"`
 }
 
-// replaced reports whether the stale processes have given way to new ones, by whoever's hand.
+// replaced reports whether new processes have replaced the stale ones, whoever restarted them.
 func (r *restart) replaced(running processList) bool {
 	return len(running) > 0 && !slices.ContainsFunc(running, func(p process) bool { return slices.Contains(r.Stale, p.id) })
 }
@@ -144,10 +145,10 @@ func (r *restarter) need(s *service) {
 // compare decides whether a service needs a restart.
 func (r *restarter) compare(s *service) {
 	record, want, seen := r.record(s), r.viewOf(s), r.seen(s)
-	// A program that has stopped over an expired certificate should not have to sit out its crash back-off.
+	// A program that exited over an expired certificate is restarted at once, without its crash backoff.
 	l := r.leaf(s.serves)
-	revived := l != nil && l.revived && s.program != "" && len(r.processes.of(s.program)) == 0
-	if revived || !record.Loaded.has(want, s.watches...) {
+	replacedExpired := l != nil && l.replacedExpired && s.program != "" && len(r.processes.of(s.program)) == 0
+	if replacedExpired || !record.Loaded.has(want, s.watches...) {
 		r.need(s)
 		return
 	}
@@ -182,7 +183,7 @@ func (p *plan) servedSerial(s *service) string {
 // follow watches a restart that has been made, by the agent or by anyone else.
 func (r *restarter) follow(s *service) {
 	made := r.record(s).Restart
-	missing, waited := r.checkBack(s), r.now.Sub(made.At)
+	missing, waited := r.checkRecovered(s), r.now.Sub(made.At)
 	switch {
 	case missing == nil:
 		r.log.Info("runs with the new files", "service", s.name)
@@ -191,16 +192,16 @@ func (r *restarter) follow(s *service) {
 	case r.isRemoved(s):
 		r.settle(s)
 		return
-	case waited > restartPatience && r.mayGainByAnother(s):
+	case waited > restartTimeout && r.shouldRetry(s):
 		r.need(s)
-		r.succeeded(restartStep(s), fmt.Errorf("it was not back and healthy after %s: %w", restartPatience, missing))
+		r.succeeded(restartStep(s), fmt.Errorf("it was not back and healthy after %s: %w", restartTimeout, missing))
 	case waited > downAfter:
 		r.fail("%s is not healthy after its restart: %v", s.name, missing)
-		// A run by hand stays for as long as its lease is still of use.
-		if r.reload && !made.WasDown && waited <= restartPatience {
+		// A manual run keeps waiting for as long as it needs its lease.
+		if r.reload && !made.WasDown && waited <= restartTimeout {
 			r.wait("%s is restarting", s.name)
 		}
-	case !r.reload || made.WasDown && waited > revivalPatience:
+	case !r.reload || made.WasDown && waited > downServiceTimeout:
 		r.note("%s has been restarted and is not healthy yet", s.name)
 	default:
 		r.wait("%s is restarting", s.name)
@@ -211,9 +212,9 @@ func (r *restarter) follow(s *service) {
 	}
 }
 
-// mayGainByAnother reports whether to try again after a restart that has failed. A new process that is not healthy
-// may only be slow, as etcd is with a large database, and would never get there if it were restarted again and again.
-func (r *restarter) mayGainByAnother(s *service) bool {
+// shouldRetry reports whether to try again after a failed restart. A new process that is not healthy may only be slow,
+// as etcd is with a large database, and repeated restarts would keep it from ever starting.
+func (r *restarter) shouldRetry(s *service) bool {
 	made := r.record(s).Restart
 	if s.program == "" {
 		return !made.WasDown
@@ -221,8 +222,8 @@ func (r *restarter) mayGainByAnother(s *service) bool {
 	return !made.replaced(r.processes.of(s.program))
 }
 
-// checkBack returns nil once a service that was restarted is healthy with the new files.
-func (r *restarter) checkBack(s *service) error {
+// checkRecovered returns nil once a service that was restarted is healthy with the new files.
+func (r *restarter) checkRecovered(s *service) error {
 	made, running, seen, now := r.record(s).Restart, r.processes.of(s.program), r.seen(s), r.options.Now()
 	young := func(p process) bool { return now.Sub(p.started) < stableAfter }
 	switch {
@@ -254,7 +255,7 @@ func (r *restarter) settle(s *service) {
 	}
 }
 
-// isDown reports whether a restart can take nothing away.
+// isDown reports whether a service is already unavailable, so that restarting it interrupts nothing.
 func (r *restarter) isDown(s *service) bool {
 	record, seen := r.record(s), r.seen(s)
 	absent := s.program != "" && len(r.processes.of(s.program)) == 0

@@ -12,7 +12,7 @@ import (
 type result struct {
 	// now is when the pass began.
 	now time.Time
-	// waits end by themselves or by another's act, such as an approval. With hurry set, one may end at any moment.
+	// waits end without the agent's help, such as by an approval. With hurry set, one may end at any moment.
 	waits []string
 	hurry bool
 	// notes need a person but are no failure, such as a restart that was not allowed.
@@ -27,12 +27,12 @@ type result struct {
 func failure(err error) *result { return &result{problems: []string{err.Error()}} }
 
 func (r *result) wait(format string, args ...any) {
-	r.waitInLine(format, args...)
+	r.waitQueued(format, args...)
 	r.hurry = true
 }
 
-// waitInLine is for a wait that thousands of nodes may share, so they ask no more often than the service wants.
-func (r *result) waitInLine(format string, args ...any) {
+// waitQueued records a wait that thousands of nodes may share, so they poll only at the service's interval.
+func (r *result) waitQueued(format string, args ...any) {
 	r.waits = appendRemark(r.waits, format, args...)
 }
 
@@ -65,8 +65,8 @@ func (r *result) err() error {
 }
 
 const (
-	firstRetry   = 2 * time.Second
-	longestRetry = 5 * time.Minute
+	minRetryDelay = 2 * time.Second
+	maxRetryDelay = 5 * time.Minute
 )
 
 // A backoff keeps a step that failed from being repeated at every pass.
@@ -93,9 +93,9 @@ func (r *result) succeeded(step string, err error) bool {
 		delete(r.backoffs, step)
 		return true
 	}
-	delay := firstRetry
+	delay := minRetryDelay
 	if previous := r.backoffs[step]; previous != nil && !isTransient(err) {
-		delay = min(2*previous.delay, longestRetry)
+		delay = min(2*previous.delay, maxRetryDelay)
 	}
 	r.backoffs[step] = &backoff{err, delay, r.now.Add(delay)}
 	r.backingOff(step)

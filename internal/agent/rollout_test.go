@@ -78,7 +78,7 @@ func TestKubeletsStopRestartingAtTheFirstThatDoesNotComeBack(t *testing.T) {
 	first.restartsNow(t)
 	// However long it takes, and however often the agent tries again, the lease stays with the first.
 	for range 3 {
-		first.ahead.Add(int64(restartPatience + time.Minute))
+		first.ahead.Add(int64(restartTimeout + time.Minute))
 		first.pass()
 		first.pass()
 		wantText(t, second.pass(), "node worker1 has the lease")

@@ -59,9 +59,9 @@ const (
 	kubeletProgram = "kubelet"
 )
 
-// builtIns are kubeadm's programs in the order of their restarts. etcd reads its own certificates and its
-// revocation list at each handshake, and the API server reads those not listed here as soon as they change.
-// The API server's lease stands for the whole control plane of a node.
+// builtIns are kubeadm's programs in the order of their restarts. etcd reads its own certificates and its CRL at each
+// handshake, and the API server reads those not listed here as soon as they change. The API server's lease covers the
+// whole control plane of a node.
 var builtIns = []service{
 	{
 		name: etcdService, program: "etcd", roles: []string{openapi.Etcd},
@@ -128,7 +128,7 @@ func (p *plan) planServices() {
 		}
 	}
 	records := map[string]*record{}
-	// A run by hand may lack the config file of the agent that stays running, and must not lose what that one knows.
+	// A manual run may lack the resident agent's config file, and must not drop the records of that agent's services.
 	if p.besideResident {
 		records = p.state.Services
 	}

@@ -50,7 +50,7 @@ func (p *plan) findStage(m mode) stage {
 	case marker != "" && p.state.Joined && !kubeletRuns:
 		p.state.Joined, p.state.Reset = false, true
 	}
-	// A run by hand is how an operator asks for the files again.
+	// After a reset, a manual run restores the files.
 	if p.state.Reset && m.resident {
 		p.result.note("kubeadm reset has emptied this node. To set it up again, run 'caserver agent --once' before kubeadm; if it has left for good, delete it with 'caserver node delete'")
 		return wasReset

@@ -27,7 +27,7 @@ type state struct {
 	// Owned is set once the tree is known to belong to the cluster.
 	Owned bool `json:"owned,omitempty"`
 
-	// Joined is set once kubeadm has been seen to have set the node up, and Reset once it has taken that away.
+	// Joined is set once kubeadm has set the node up, and Reset once kubeadm reset has undone that.
 	Joined bool `json:"joined,omitempty"`
 	Reset  bool `json:"reset,omitempty"`
 	// Detached is set while kubeadm may make the node part of any cluster, so that Owned must be proved again.

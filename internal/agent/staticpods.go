@@ -17,7 +17,7 @@ const (
 	// requestGrace is how long an API server gets for the requests in progress once its port has closed. It would
 	// wait for its watches too, which never end.
 	requestGrace = 3 * time.Second
-	// balancerDelay is how long a load balancer is taken to need to find that an API server has gone. A new one that
+	// balancerDelay is how long a load balancer is assumed to need to notice that an API server is down. A new one that
 	// opens the port sooner gets connections before it can serve them.
 	balancerDelay = 6 * time.Second
 	// stopGrace is for the other programs. An etcd member takes 7 s to give up on its clients' watches.

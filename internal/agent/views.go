@@ -67,7 +67,7 @@ func (p *plan) stamp(l *managedLeaf, need need) string {
 
 func (v view) empty() bool { return len(v.Trusts) == 0 && len(v.Leaves) == 0 }
 
-// hasTrustOf compares every CA but some.
+// hasTrustOf reports whether both views trust the same certificates, ignoring the given CAs.
 func (v view) hasTrustOf(want view, except ...string) bool {
 	for ca, ids := range want.Trusts {
 		if !slices.Contains(except, ca) && !slices.Equal(v.Trusts[ca], ids) {

@@ -88,7 +88,7 @@ func (m *machine) try(reload bool) error {
 		return err
 	}
 	defer a.Close()
-	ctx, cancel := context.WithTimeout(m.ctx, patience)
+	ctx, cancel := context.WithTimeout(m.ctx, timeout)
 	defer cancel()
 	return a.Once(ctx, reload)
 }
@@ -177,12 +177,12 @@ func (w *world) revoke(certificate *x509.Certificate) {
 	must(w.admin.RevokeCertificate(w.ctx, serialOf(certificate), openapi.RevokeRequest{}))
 }
 
-// patience only matters when a test fails.
-const patience = time.Minute
+// timeout only matters when a test fails.
+const timeout = time.Minute
 
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(timeout); !holds(); time.Sleep(20 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("waited in vain for %s", what)
 		}

@@ -32,7 +32,7 @@ func (w *writer) write(ctx context.Context) error {
 	if err := w.writeAccountKeys(ctx); err != nil {
 		return err
 	}
-	// A list may name a certificate of this node, which had to be replaced first.
+	// CRLs come after leaves: a new CRL may name a certificate of this node, which must be replaced first.
 	w.writeCRLs(ctx)
 	w.writeSignerToken(ctx)
 	return w.state.save()
@@ -68,7 +68,7 @@ func (w *writer) writeBundles() error {
 	return nil
 }
 
-// finishKubeconfigs writes the changes that no new certificate or bundle has carried along.
+// finishKubeconfigs saves the kubeconfig changes that were not already written with a certificate or bundle.
 func (w *writer) finishKubeconfigs() {
 	for _, l := range w.leaves {
 		if l.kubeconfig == nil {
