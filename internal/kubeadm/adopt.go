@@ -161,9 +161,9 @@ func (a *Adoption) takeNodes(listed []ListedNode) error {
 		}
 		a.nodes[t], node.Roles, node.Certificates = name, t.Roles(), a.certificates(t)
 		stacked = stacked || t.Has(openapi.ControlPlane) && t.Has(openapi.Etcd)
-		a.roster.claim(name, advertised, t.ownAddresses()...)
+		a.roster.addHosts(name, advertised, t.ownAddresses()...)
 		inEtcd := slices.Concat(hostsIn(t.leaves["etcd-server"].certificate()), hostsIn(t.leaves["etcd-peer"].certificate()))
-		a.roster.claim(name, inCertificate, slices.DeleteFunc(inEtcd, a.isDerived)...)
+		a.roster.addHosts(name, inCertificate, slices.DeleteFunc(inEtcd, a.isDerived)...)
 		if t.leaves["kubelet"] != nil && listed != nil && !slices.ContainsFunc(listed, func(n ListedNode) bool { return n.Name == name }) {
 			return fmt.Errorf("the node list lacks %q, the node of %s; check that kubectl talked to this cluster and listed all nodes", name, t.Dir)
 		}

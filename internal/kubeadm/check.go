@@ -172,7 +172,7 @@ func (c *checker) checkDates(path, what, profile string, certificate *x509.Certi
 
 func (c *checker) checkLeaf(t *Tree, leaf Leaf) {
 	held := t.leaves[leaf.Profile]
-	if held == nil || c.lapsed(t, leaf, held) {
+	if held == nil || c.isStaleSuperAdmin(t, leaf, held) {
 		return
 	}
 	c.checkTrusts(t, held)
@@ -203,9 +203,9 @@ func (c *checker) checkLeaf(t *Tree, leaf Leaf) {
 	c.checkNames(t, leaf, held)
 }
 
-// lapsed reports whether this is a super-admin.conf that has run out or outlived its CA, as it is meant to.
-// kubeadm wants the file all the same.
-func (c *checker) lapsed(t *Tree, leaf Leaf, held *credential) bool {
+// isStaleSuperAdmin reports whether this is a super-admin.conf that has expired or outlived its CA. That is expected,
+// and kubeadm still requires the file.
+func (c *checker) isStaleSuperAdmin(t *Tree, leaf Leaf, held *credential) bool {
 	if leaf.Profile != "super-admin" || held.certificate() == nil {
 		return false
 	}

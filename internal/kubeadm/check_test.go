@@ -125,7 +125,7 @@ func TestCheckNamesEachFaultOfOneTree(t *testing.T) {
 		"no kubeconfig":  {removed("scheduler.conf"), "fault missing cp1/scheduler.conf"},
 		"empty file":     {overwrite("pki/apiserver.crt", nil), "fault unreadable cp1/pki/apiserver.crt: empty"},
 		"error as file":  {overwrite("pki/apiserver.crt", []byte(`{"status":403}`)), "fault unreadable cp1/pki/apiserver.crt: not PEM"},
-		"huge file":      {overwrite("pki/ca.crt", make([]byte, maxFile+1)), "fault unreadable cp1/pki/ca.crt: larger than 1 MiB"},
+		"huge file":      {overwrite("pki/ca.crt", make([]byte, maxFileBytes+1)), "fault unreadable cp1/pki/ca.crt: larger than 1 MiB"},
 		"broken YAML":    {overwrite("scheduler.conf", []byte("users: [")), "fault unreadable cp1/scheduler.conf: damaged near line 1"},
 		"pipe as a file": {func(n *testNode) { n.remove("pki/sa.pub"); n.check(syscall.Mkfifo(n.path("pki/sa.pub"), 0o600)) }, "fault unreadable cp1/pki/sa.pub: not a regular file"},
 		"kubelet's file elsewhere": {func(n *testNode) {

@@ -33,7 +33,7 @@ type CA struct {
 // CAs lists kubeadm's authorities.
 var CAs = []CA{{KubernetesCA, "pki/ca"}, {EtcdCA, "pki/etcd/ca"}, {FrontProxyCA, "pki/front-proxy-ca"}}
 
-// CAByName returns the zero CA for a name that kubeadm has no file for.
+// CAByName returns kubeadm's CA of that name, or the zero CA if kubeadm has no file for it.
 func CAByName(name string) CA {
 	for _, ca := range CAs {
 		if ca.Name == name {

@@ -61,7 +61,7 @@ func hostsIn(certificate *x509.Certificate) (hosts []string) {
 	return hosts
 }
 
-// appendNew passes over empty and repeated values.
+// appendNew appends the values that are neither empty nor already in the list.
 func appendNew(list []string, values ...string) []string {
 	for _, value := range values {
 		if value != "" && !slices.Contains(list, value) {

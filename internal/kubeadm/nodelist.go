@@ -11,7 +11,7 @@ import (
 	"caserver/internal/pki"
 )
 
-// MaxNodeList holds what kubectl prints for 5,000 nodes, with their images.
+// MaxNodeList is the size limit in bytes of a node list: enough for 5,000 nodes, with their images.
 const MaxNodeList = 256 << 20
 
 // A ListedNode is a node as Kubernetes knows it.

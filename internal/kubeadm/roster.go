@@ -9,12 +9,12 @@ import (
 	"caserver/openapi"
 )
 
-// A basis says how well it is known that a name or address is a node's.
-type basis int
+// evidence ranks the sources that tie a name or address to a node, weakest first.
+type evidence int
 
 const (
 	// inCertificate may be a name that kubeadm's configuration gives to every member.
-	inCertificate basis = iota
+	inCertificate evidence = iota
 	// reported may be an address that several nodes have behind a NAT.
 	reported
 	advertised
@@ -27,37 +27,37 @@ type roster struct {
 	byName map[string]*openapi.ImportedNode
 	// hosts is in the order of arrival, so that results do not vary.
 	hosts  []string
-	claims map[string]*claim
+	byHost map[string]*candidates
 }
 
-// A claim holds the nodes with the best right to a host.
-type claim struct {
-	basis basis
-	nodes []string
+// candidates are the nodes with the strongest evidence for one host.
+type candidates struct {
+	evidence evidence
+	nodes    []string
 }
 
 func newRoster() *roster {
-	return &roster{byName: map[string]*openapi.ImportedNode{}, claims: map[string]*claim{}}
+	return &roster{byName: map[string]*openapi.ImportedNode{}, byHost: map[string]*candidates{}}
 }
 
 func (r *roster) node(name string) *openapi.ImportedNode {
 	if r.byName[name] == nil {
 		r.byName[name] = &openapi.ImportedNode{Name: name}
 		r.nodes = append(r.nodes, r.byName[name])
-		r.claim(name, named, name)
+		r.addHosts(name, named, name)
 	}
 	return r.byName[name]
 }
 
-func (r *roster) claim(node string, b basis, hosts ...string) {
+func (r *roster) addHosts(node string, e evidence, hosts ...string) {
 	for _, host := range hosts {
-		switch best := r.claims[host]; {
+		switch best := r.byHost[host]; {
 		case isLocalhost(host) || strings.HasPrefix(host, "*"):
 		case best == nil:
-			r.hosts, r.claims[host] = append(r.hosts, host), &claim{b, []string{node}}
-		case b > best.basis:
-			*best = claim{b, []string{node}}
-		case b == best.basis && len(best.nodes) < 2:
+			r.hosts, r.byHost[host] = append(r.hosts, host), &candidates{e, []string{node}}
+		case e > best.evidence:
+			*best = candidates{e, []string{node}}
+		case e == best.evidence && len(best.nodes) < 2:
 			best.nodes = appendNew(best.nodes, node)
 		}
 	}
@@ -65,17 +65,18 @@ func (r *roster) claim(node string, b basis, hosts ...string) {
 
 // owner returns nil for a host that no node has, or several.
 func (r *roster) owner(host string) *openapi.ImportedNode {
-	if best := r.claims[host]; best != nil && len(best.nodes) == 1 {
+	if best := r.byHost[host]; best != nil && len(best.nodes) == 1 {
 		return r.byName[best.nodes[0]]
 	}
 	return nil
 }
 
-// addListed gives the control plane's role etcd too where it is stacked. Roles that a node's own files showed stand.
+// addListed adds the nodes of Kubernetes' node list. With stacked etcd, a control-plane node also gets role etcd. Roles
+// that a node's own files showed are kept.
 func (r *roster) addListed(listed []ListedNode, stacked bool) {
 	for _, n := range listed {
 		node := r.node(n.Name)
-		switch r.claim(n.Name, reported, n.Hosts...); {
+		switch r.addHosts(n.Name, reported, n.Hosts...); {
 		case slices.Contains(node.Roles, openapi.ControlPlane):
 		case !n.ControlPlane:
 			node.Roles = appendNew(node.Roles, openapi.Worker)
@@ -92,7 +93,7 @@ func (r *roster) finish() (nodes []openapi.ImportedNode, warnings []string) {
 		switch owner := r.owner(host); {
 		case owner == nil:
 			warnings = append(warnings, fmt.Sprintf("nodes %s both have %s, which can belong to one node only, so it is left out; give it to one with: caserver node update",
-				strings.Join(r.claims[host].nodes, " and "), host))
+				strings.Join(r.byHost[host].nodes, " and "), host))
 		case pki.IsIP(host):
 			owner.IPs = append(owner.IPs, host)
 		case host != owner.Name:
@@ -105,13 +106,14 @@ func (r *roster) finish() (nodes []openapi.ImportedNode, warnings []string) {
 	return nodes, warnings
 }
 
-// DescribeNodes turns Kubernetes' list into the nodes that are new to the service, or have something new.
+// DescribeNodes returns the listed nodes that are not registered, or that have a new role, name or address. Each
+// warning names a host that was left out because several nodes have it.
 func DescribeNodes(listed []ListedNode, registered []openapi.Node) (nodes []openapi.ImportedNode, warnings []string) {
 	r, stacked, known := newRoster(), false, map[string][]string{}
 	for _, n := range registered {
 		known[n.Name] = slices.Concat(n.Roles, n.DNSNames, n.IPs)
 		r.node(n.Name).Roles = slices.Clone(n.Roles)
-		r.claim(n.Name, advertised, slices.Concat(n.DNSNames, n.IPs)...)
+		r.addHosts(n.Name, advertised, slices.Concat(n.DNSNames, n.IPs)...)
 		stacked = stacked || slices.Contains(n.Roles, openapi.ControlPlane) && slices.Contains(n.Roles, openapi.Etcd)
 	}
 	r.addListed(listed, stacked)

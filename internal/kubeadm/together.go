@@ -12,7 +12,7 @@ import (
 // checkTogether finds what is wrong between trees, each of which may be right on its own.
 func (c *checker) checkTogether() {
 	keys := map[pki.KeyHash]*credential{}
-	// One tree stands for all that have the same file, so the work grows with the trees and not with their pairs.
+	// Trees with the same file are checked as one, so the work is linear in the number of trees.
 	var bundles []*credential
 	for _, ca := range CAs {
 		bundles = bundles[:0]
@@ -46,7 +46,7 @@ func (c *checker) checkAccepted(t *Tree, ca CA, bundles []*credential) {
 	for _, bundle := range slices.DeleteFunc(slices.Clone(bundles), own.sameChain) {
 		for _, leaf := range Leaves {
 			held := t.leaves[leaf.Profile]
-			if leaf.CA == ca.Name && held.certificate() != nil && !c.lapsed(t, leaf, held) && pathTo(held.chain, own.chain) != nil && pathTo(held.chain, bundle.chain) == nil {
+			if leaf.CA == ca.Name && held.certificate() != nil && !c.isStaleSuperAdmin(t, leaf, held) && pathTo(held.chain, own.chain) != nil && pathTo(held.chain, bundle.chain) == nil {
 				c.add(fault(WrongCA, bundle.path, "it lacks the CA that signed %s, so these nodes refuse each other", held.path))
 				break
 			}
@@ -106,7 +106,7 @@ func (c *checker) neededByOthers(t *Tree, profile string) (list []need) {
 			}
 			continue
 		}
-		// What is not one node's address is a load balancer, which may pick any API server.
+		// A host that is not one node's address is a load balancer, which may pick any API server.
 		via := other.endpointProfile()
 		if host := other.dialled(via); host != "" && !isLocalhost(host) && (!slices.Contains(direct, host) || slices.Contains(t.ownAddresses(), host)) {
 			list = append(list, need{host, other.leaves[via].path + " dials"})

@@ -19,8 +19,8 @@ import (
 // StandardDir is where kubeadm keeps a node's tree.
 const StandardDir = "/etc/kubernetes"
 
-// maxFile is far above any key, bundle, kubeconfig or manifest.
-const maxFile = 1 << 20
+// maxFileBytes is far above any key, bundle, kubeconfig or manifest.
+const maxFileBytes = 1 << 20
 
 // A Folder locates the files of a tree, whether its root or only its pki folder was named.
 type Folder struct {
@@ -57,7 +57,7 @@ func (f Folder) Path(path string) string {
 }
 
 // Read returns a file of the layout, or an error that wraps fs.ErrNotExist.
-func (f Folder) Read(path string) ([]byte, error) { return readFile(f.Path(path), maxFile) }
+func (f Folder) Read(path string) ([]byte, error) { return readFile(f.Path(path), maxFileBytes) }
 
 func (f Folder) has(path string) bool {
 	_, err := os.Lstat(f.Path(path))
@@ -154,7 +154,7 @@ func ReadTree(dir string) (*Tree, error) {
 
 // load parses a file that must exist, and records why it cannot.
 func load[T any](t *Tree, path string, parse func([]byte) (T, error)) (value T) {
-	data, err := readFile(path, maxFile)
+	data, err := readFile(path, maxFileBytes)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		t.add(fault(Missing, path, "the file is missing"))

@@ -19,10 +19,10 @@ import (
 
 const (
 	// workers is enough for a burst to share the service's commits, and few enough for one client of the API server.
-	workers     = 16
-	callTimeout = 30 * time.Second
-	firstRetry  = 200 * time.Millisecond
-	lastRetry   = 15 * time.Second
+	workers       = 16
+	callTimeout   = 30 * time.Second
+	minRetryDelay = 200 * time.Millisecond
+	maxRetryDelay = 15 * time.Second
 )
 
 // A controller works through the cluster's requests over one connection.
@@ -40,7 +40,7 @@ type controller struct {
 func newController(config Config, c *connection, status *status, log *slog.Logger) *controller {
 	return &controller{
 		connection: c, cluster: config.Cluster, interval: config.SyncInterval, status: status, log: log,
-		queue: workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[string](firstRetry, lastRetry)),
+		queue: workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[string](minRetryDelay, maxRetryDelay)),
 	}
 }
 
@@ -104,14 +104,14 @@ func (c *controller) work(ctx context.Context, store cache.Store) bool {
 	switch {
 	case ctx.Err() != nil:
 		return false
-	case err != nil && !overtaken(err):
+	case err != nil && !isConflictOrGone(err):
 		c.status.retrying(name, err)
 		c.queue.AddRateLimited(name)
 		return true
 	case waits:
 		c.queue.AddAfter(name, recheckAfter(nextStep(r), time.Since(r.CreationTimestamp.Time)))
 	default:
-		// Whoever wrote last, the watch brings the new version back here.
+		// After a conflicting write, the watch queues the new version of the request.
 		c.status.settle(name)
 	}
 	c.queue.Forget(name)

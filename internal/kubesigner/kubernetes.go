@@ -124,5 +124,5 @@ func explain(action string, err error) error {
 	return fmt.Errorf("%s: %w", action, err)
 }
 
-// overtaken reports whether someone else changed or deleted the object first.
-func overtaken(err error) bool { return apierrors.IsConflict(err) || apierrors.IsNotFound(err) }
+// isConflictOrGone reports whether someone else changed or deleted the object first.
+func isConflictOrGone(err error) bool { return apierrors.IsConflict(err) || apierrors.IsNotFound(err) }

@@ -141,8 +141,8 @@ func signRequest(r *request) openapi.SignRequest {
 	return body
 }
 
-// setupCodes are about the signer's token, its settings or the service's state. They would meet every request
-// alike, and an operator can mend them, whereas a Failed condition is for ever.
+// setupCodes are errors about the signer's token, its settings or the service's state. They affect every request and an
+// operator can fix them, so they must not set a Failed condition, which is permanent.
 var setupCodes = []problem.Code{
 	problem.Unauthenticated, problem.Forbidden, problem.NotFound, problem.BadRequest, problem.CAUnusable, problem.QueueFull, "unexpected_reply",
 }

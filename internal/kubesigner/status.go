@@ -38,8 +38,8 @@ const (
 	outcomeFailed   outcome = "failed"
 )
 
-// explainAgain bounds how long a waiting request goes without its event, which the API server drops after an hour.
-const explainAgain = 5 * time.Minute
+// eventInterval bounds how long a waiting request goes without its event, which the API server drops after an hour.
+const eventInterval = 5 * time.Minute
 
 var errStarting = errors.New("not started yet")
 
@@ -98,7 +98,7 @@ func newStatus(log *slog.Logger) *status {
 	return s
 }
 
-// report records how a part fared. Only changes are logged, so that an outage is a line and not a flood.
+// report records whether a part works. Only changes are logged, so that an outage does not flood the log.
 func (s *status) report(p part, err error) {
 	if errors.Is(err, context.Canceled) {
 		return
@@ -142,7 +142,7 @@ func (s *status) explained(r *request, why reason) bool {
 }
 
 func (e explanation) covers(r *request, why reason) bool {
-	return e.uid == r.UID && e.why == why && time.Since(e.at) < explainAgain
+	return e.uid == r.UID && e.why == why && time.Since(e.at) < eventInterval
 }
 
 func (s *status) waiting(r *request, why reason) {

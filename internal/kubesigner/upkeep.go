@@ -64,7 +64,7 @@ func (c *controller) check(ctx context.Context) bool {
 		infoErr = c.publish(ctx, info, bundle)
 	}
 	// A cluster that kubeadm did not make has no cluster-info, and needs none.
-	if overtaken(infoErr) {
+	if isConflictOrGone(infoErr) {
 		infoErr = nil
 	}
 	c.status.report(partClusterInfo, infoErr)

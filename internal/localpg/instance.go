@@ -22,8 +22,8 @@ const (
 	stagingName = "data.unfinished"
 	pidName     = "postmaster.pid"
 
-	pollInterval = 10 * time.Millisecond
-	orphanWait   = 30 * time.Second
+	pollInterval  = 10 * time.Millisecond
+	orphanTimeout = 30 * time.Second
 )
 
 // settings go on the command line, where no edit of postgresql.conf can weaken them.
@@ -110,7 +110,7 @@ func (i *instance) launch(ctx context.Context) (*process, error) {
 		return nil, err
 	}
 	defer home.Close()
-	if err := i.outwaitOrphans(ctx, home); err != nil {
+	if err := i.waitForOrphans(ctx, home); err != nil {
 		return nil, err
 	}
 	bin, err := i.ensureDatabase(ctx, home)
@@ -138,10 +138,10 @@ func (i *instance) launch(ctx context.Context) (*process, error) {
 	return postgres, nil
 }
 
-// outwaitOrphans locks home. Every Postgres process inherits that descriptor, so getting the lock
+// waitForOrphans locks home. Every Postgres process inherits that descriptor, so getting the lock
 // proves that none from an earlier run is left.
-func (i *instance) outwaitOrphans(ctx context.Context, home *os.File) error {
-	ctx, cancel := context.WithTimeout(ctx, orphanWait)
+func (i *instance) waitForOrphans(ctx context.Context, home *os.File) error {
+	ctx, cancel := context.WithTimeout(ctx, orphanTimeout)
 	defer cancel()
 	for {
 		if locked, err := tryLock(home); locked || err != nil {
@@ -206,7 +206,7 @@ func (i *instance) initialise(ctx context.Context, home *os.File, bin string) er
 	case <-initdb.exited:
 	}
 	if initdb.err != nil {
-		return fmt.Errorf("initdb failed (%w): %s", initdb.err, i.lastWords())
+		return fmt.Errorf("initdb failed (%w): %s", initdb.err, i.logTail())
 	}
 	if err := os.Rename(staging, filepath.Join(i.home, dataName)); err != nil {
 		return err
@@ -231,13 +231,13 @@ func (i *instance) awaitReady(ctx context.Context, postgres *process) error {
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-postgres.exited:
-			return fmt.Errorf("it stopped while starting (%v): %s", postgres.err, i.lastWords())
+			return fmt.Errorf("it stopped while starting (%v): %s", postgres.err, i.logTail())
 		case <-time.After(pause):
 		}
 	}
 }
 
-func (i *instance) lastWords() string {
+func (i *instance) logTail() string {
 	content, _ := os.ReadFile(i.log.Name())
 	lines := strings.Split(strings.TrimSpace(string(content)), "\n")
 	return fmt.Sprintf("%s ends with:\n%s", i.log.Name(), strings.Join(lines[max(0, len(lines)-5):], "\n"))

@@ -15,7 +15,7 @@ import (
 	"time"
 )
 
-const shutdownWait = time.Minute
+const shutdownTimeout = time.Minute
 
 // process is a child whose err is set by the time exited closes.
 type process struct {
@@ -47,7 +47,7 @@ func (p *process) shutDown() error {
 	select {
 	case <-p.exited:
 		return nil
-	case <-time.After(shutdownWait):
+	case <-time.After(shutdownTimeout):
 		_ = p.cmd.Process.Kill()
 		<-p.exited
 		return errors.New("the private Postgres did not shut down in time and was killed; it recovers at the next start")

@@ -24,7 +24,7 @@ var ExtendedUsage = map[Usage]x509.ExtKeyUsage{
 	UsageClient: x509.ExtKeyUsageClientAuth,
 }
 
-// ParseCertificates reads the certificates in data, in order, passing over keys. It returns at least one.
+// ParseCertificates returns the certificates in data, in order, and skips keys. It fails if there is none.
 func ParseCertificates(data []byte) ([]*x509.Certificate, error) {
 	blocks, err := readBlocks(data)
 	if err != nil {

@@ -146,7 +146,7 @@ func explainUnparsed(der []byte) error {
 	return errors.New("its subject, an extension or a subject alternative name is malformed; write names in other scripts as Punycode (xn--…)")
 }
 
-// readExtensions finds the requested values that crypto/x509 passes over in silence.
+// readExtensions finds the requested values that crypto/x509 silently ignores.
 func (c *CSR) readExtensions(extensions []pkix.Extension) error {
 	for _, extension := range extensions {
 		switch {

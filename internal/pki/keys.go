@@ -74,7 +74,7 @@ func CheckKeyStrength(key crypto.PublicKey) error {
 	return nil
 }
 
-// ParsePrivateKey reads the one PKCS#1, SEC1 or PKCS#8 key in data, passing over certificates and parameters.
+// ParsePrivateKey reads the one PKCS#1, SEC1 or PKCS#8 key in data, and skips certificates and parameters.
 func ParsePrivateKey(data []byte) (crypto.Signer, error) {
 	blocks, err := readBlocks(data)
 	if err != nil {
@@ -150,7 +150,7 @@ func ParsePublicKeys(data []byte) ([]crypto.PublicKey, error) {
 // A KeyHash is the SHA-256 of a SubjectPublicKeyInfo. It identifies a key whatever encoding it arrived in.
 type KeyHash [sha256.Size]byte
 
-// HashKey returns the zero hash for a key of an unsupported algorithm.
+// HashKey returns the hash of a public key, or the zero hash if its algorithm is unsupported.
 func HashKey(key crypto.PublicKey) KeyHash {
 	der, err := x509.MarshalPKIXPublicKey(key)
 	if err != nil {

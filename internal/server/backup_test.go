@@ -155,16 +155,16 @@ func TestABackupThatCannotBeCompleteFailsAndSaysWhy(t *testing.T) {
 func TestAReplicaThatOutlivesARestoreForgetsWhatTheBackupLacks(t *testing.T) {
 	t.Parallel()
 	s, ctx := startWithNode(t), t.Context()
-	list := func() *x509.RevocationList {
+	fetchCRL := func() *x509.RevocationList {
 		return must(x509.ParseRevocationList(must(s.Admin.GetCRL(ctx, "data", "node"))))
 	}
-	list()
+	fetchCRL()
 	file := backUp(t, s)
 
 	must(s.Admin.PutNode(ctx, "data", "db2", openapi.NodeSpec{Roles: []string{"db"}}))
 	must(s.Admin.Sign(ctx, "data", "node", openapi.SignRequest{CSR: newCSR(), Node: "db2"}))
 	must(s.Admin.RevokeCertificate(ctx, sign(t, s).Serial, openapi.RevokeRequest{}))
-	before, db := list(), connect(t, s.Storage)
+	before, db := fetchCRL(), connect(t, s.Storage)
 	eventually(t, "the tables to be dropped", func() bool {
 		_, err := db.Exec(ctx, "DROP SCHEMA public CASCADE; CREATE SCHEMA public")
 		return err == nil
@@ -180,7 +180,7 @@ func TestAReplicaThatOutlivesARestoreForgetsWhatTheBackupLacks(t *testing.T) {
 	if _, err := s.Admin.Sign(ctx, "data", "node", openapi.SignRequest{CSR: newCSR(), Node: "db2"}); err == nil || client.Temporary(err) {
 		t.Errorf("signing for a node that only memory has gave: %v", err)
 	}
-	if after := list(); after.Number.Cmp(before.Number) <= 0 || len(after.RevokedCertificateEntries) != 0 {
-		t.Errorf("list %v was followed by %v, with %d entries", before.Number, after.Number, len(after.RevokedCertificateEntries))
+	if after := fetchCRL(); after.Number.Cmp(before.Number) <= 0 || len(after.RevokedCertificateEntries) != 0 {
+		t.Errorf("CRL %v was followed by %v, with %d entries", before.Number, after.Number, len(after.RevokedCertificateEntries))
 	}
 }

@@ -37,8 +37,8 @@ func (s *Server) warm(ctx context.Context) error {
 	return s.api.Revocation.Refresh(ctx, clusters)
 }
 
-// every runs a job now and then repeatedly, and logs a failure when it first appears. A job that takes long
-// rests for longer, so that none takes more than about a twentieth of a core.
+// every runs a job now and then repeatedly, and logs a failure when it first appears. The pause grows with the job's
+// duration, so that no job takes more than about a twentieth of a core.
 func (s *Server) every(ctx context.Context, period time.Duration, name string, job func(context.Context) error) {
 	s.jobs.Go(func() {
 		var logged string

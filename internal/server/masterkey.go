@@ -28,7 +28,7 @@ func (s *Server) join(ctx context.Context, address net.Addr) {
 	s.watchMasterKeys(ctx)
 }
 
-// leave spares a rotation the wait for a replica that has stopped.
+// leave deregisters the replica, so that a rotation of the master key does not wait for it.
 func (s *Server) leave() {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()

@@ -184,22 +184,22 @@ func TestBackgroundWorkIsDoneOnceAcrossReplicas(t *testing.T) {
 		t.Error("no replica took a step")
 	}
 	if !bytes.Equal(must(s.Admin.GetCRL(ctx, "data", "unused")), must(second.Admin.GetCRL(ctx, "data", "unused"))) {
-		t.Error("two replicas each built a list")
+		t.Error("two replicas each built a CRL")
 	}
 
-	var turns atomic.Int64
+	var runs atomic.Int64
 	var asking sync.WaitGroup
 	for range 4 {
 		db := must(store.Open(ctx, store.Config{URL: s.Storage.DatabaseURL, Now: time.Now, Log: slog.New(slog.DiscardHandler)}))
 		defer db.Close()
 		asking.Go(func() {
 			if must(db.LeaseJob(ctx, "hourly", time.Hour)) {
-				turns.Add(1)
+				runs.Add(1)
 			}
 		})
 	}
-	if asking.Wait(); turns.Load() != 1 {
-		t.Errorf("%d replicas took the same turn", turns.Load())
+	if asking.Wait(); runs.Load() != 1 {
+		t.Errorf("%d replicas ran the job under one lease", runs.Load())
 	}
 }
 
