@@ -127,7 +127,7 @@ func (n *node) poll() {
 
 func (n *node) sendReport() { check(n.client.PostReport(n.lab.ctx, mainCluster, n.name, n.report)) }
 
-// sweep has every node poll once, without waiting for its turn, on a connection of its own.
+// sweep has every node poll once, without waiting for its poll interval, on a connection of its own.
 func (l *lab) sweep(nodes []*node) {
 	l.each(len(nodes), 64, func(i int) {
 		defer nodes[i].client.Close()

@@ -84,7 +84,7 @@ func (t *tour) walkNodes() {
 	t.time("report")(nil, own.PostReport(ctx, mainCluster, name, openapi.Report{Agent: "bench", Certificates: map[string]string{ca.NodeProfile: issued.Serial}}))
 	t.time("ask for a lease")(own.PostLease(ctx, mainCluster, name, openapi.LeaseRequest{Service: "apiserver"}))
 	t.time("sa.key")(own.GetServiceAccountKey(ctx, mainCluster))
-	t.time("cut a node off")(t.RevokeNode(ctx, mainCluster, name, openapi.RevokeRequest{}))
+	t.time("revoke a node")(t.RevokeNode(ctx, mainCluster, name, openapi.RevokeRequest{}))
 	t.time("readmit a node")(t.ReadmitNode(ctx, mainCluster, name))
 	t.time("delete a node")(nil, t.DeleteNode(ctx, mainCluster, name))
 }
@@ -127,7 +127,7 @@ func (t *tour) walkApprovals() {
 	t.time("delete a profile")(nil, t.DeleteProfile(ctx, mainCluster, profile))
 }
 
-// walkRevocations uses the CA whose list is the long one.
+// walkRevocations uses the CA with the long CRL.
 func (t *tour) walkRevocations() {
 	ctx, host := t.lab.ctx, t.id+"."+customDomain
 	for range 20 {
@@ -147,7 +147,7 @@ func (t *tour) walkRevocations() {
 	t.time("a generation's CRL as PEM")(t.GetGenerationCRLPEM(ctx, mainCluster, customCA, 1))
 	listed := len(must(x509.ParseRevocationList(der)).RevokedCertificateEntries)
 	if revoked := query[int](t.lab, t.db, "SELECT count(*) FROM revocations WHERE ca = $1", customCA); listed != revoked {
-		fail("the list has %d of %d revoked certificates", listed, revoked)
+		fail("the CRL has %d of %d revoked certificates", listed, revoked)
 	}
 }
 

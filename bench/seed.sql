@@ -51,7 +51,7 @@ WITH held AS (
 FROM held, generate_series(0, 6) age ORDER BY age
 LIMIT current_setting('bench.certificates')::int - current_setting('bench.revoked')::int)
 UNION ALL
--- The revoked ones are unexpired and of one CA, so that they make one list.
+-- The revoked ones are unexpired and of one CA, so that they make one CRL.
 SELECT id, NULL, host, 'service', ARRAY[host], now() - random() * interval '60 days' - interval '1 day', false, true
 FROM clusters, generate_series(1, current_setting('bench.revoked')::int) i, format('old-%s.svc.example.com', i / 5) host WHERE name = 'prod';
 

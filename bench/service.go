@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	// mainCluster is where the measurements are made; any others are there to be in the way.
+	// mainCluster is where the measurements are made; any others only add rows to the database.
 	mainCluster   = "prod"
 	customCA      = "services"
 	customProfile = "service"

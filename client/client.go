@@ -21,8 +21,8 @@ import (
 
 //go:generate go tool -modfile=../tools/go.mod oapi-codegen -config codegen.yaml ../openapi/openapi.yaml
 
-// maxReply is above the largest reply, a revocation list of a million entries as PEM.
-const maxReply = 128 << 20
+// maxReplyBytes is above the largest reply, a CRL of a million entries as PEM.
+const maxReplyBytes = 128 << 20
 
 // Config says where the service is and who calls it.
 type Config struct {
@@ -51,7 +51,7 @@ type Client struct {
 // URL is the service's address.
 func (c *Client) URL() string { return c.base }
 
-// New checks the configuration and makes no connection.
+// New returns a client, or an error if the configuration is invalid. It makes no connection.
 func New(config Config) (*Client, error) {
 	base, err := url.Parse(strings.TrimSpace(config.URL))
 	if err != nil || base.Scheme != "https" || base.Host == "" || base.User != nil {
@@ -155,7 +155,7 @@ func (c *Client) do(ctx context.Context, r request) ([]byte, error) {
 		return nil, err
 	}
 	defer resp.Body.Close()
-	reply, err := io.ReadAll(http.MaxBytesReader(nil, resp.Body, maxReply))
+	reply, err := io.ReadAll(http.MaxBytesReader(nil, resp.Body, maxReplyBytes))
 	if err != nil {
 		return nil, fmt.Errorf("reading the reply to %s %s: %w", r.method, r.path, err)
 	}

@@ -266,7 +266,7 @@ func (c *Client) PostLease(ctx context.Context, cluster string, node string, bod
 	return decode[Lease](c.do(ctx, r))
 }
 
-// ReadmitNode calls POST /v1/clusters/{cluster}/nodes/{node}/readmit. Let a node that was cut off enrol again.
+// ReadmitNode calls POST /v1/clusters/{cluster}/nodes/{node}/readmit. Let a revoked node enrol again.
 func (c *Client) ReadmitNode(ctx context.Context, cluster string, node string) (*Node, error) {
 	r := request{method: "POST", path: expand("/v1/clusters/{cluster}/nodes/{node}/readmit", cluster, node)}
 	return decode[Node](c.do(ctx, r))
@@ -279,7 +279,7 @@ func (c *Client) PostReport(ctx context.Context, cluster string, node string, bo
 	return err
 }
 
-// RevokeNode calls POST /v1/clusters/{cluster}/nodes/{node}/revoke. Cut a node off, revoking its certificates and tokens.
+// RevokeNode calls POST /v1/clusters/{cluster}/nodes/{node}/revoke. Revoke a node, with its certificates and tokens.
 func (c *Client) RevokeNode(ctx context.Context, cluster string, node string, body RevokeRequest) (*Revocation, error) {
 	r := request{method: "POST", path: expand("/v1/clusters/{cluster}/nodes/{node}/revoke", cluster, node), body: body}
 	return decode[Revocation](c.do(ctx, r))

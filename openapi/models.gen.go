@@ -382,7 +382,7 @@ type AssignedCA struct {
 	// Bundle Every trusted generation, active first. A leaf that the first did not sign is due, under a new key.
 	Bundle string `json:"bundle"`
 
-	// CRLVersion Changes whenever the list's entries or signer do.
+	// CRLVersion Changes whenever the CRL's entries or signer do.
 	CRLVersion string `json:"crl_version"`
 	Name       string `json:"name"`
 	Rotating   bool   `json:"rotating,omitempty,omitzero"`

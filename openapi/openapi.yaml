@@ -130,14 +130,14 @@ paths:
     parameters: [{$ref: "#/components/parameters/clusterInPath"}, {$ref: "#/components/parameters/nodeInPath"}]
     post:
       operationId: revokeNode
-      summary: Cut a node off, revoking its certificates and tokens
+      summary: Revoke a node, with its certificates and tokens
       requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/RevokeRequest"}}}}
       responses: {"200": {$ref: "#/components/responses/RevocationReply"}, default: {$ref: "#/components/responses/ProblemReply"}}
   /v1/clusters/{cluster}/nodes/{node}/readmit:
     parameters: [{$ref: "#/components/parameters/clusterInPath"}, {$ref: "#/components/parameters/nodeInPath"}]
     post:
       operationId: readmitNode
-      summary: Let a node that was cut off enrol again
+      summary: Let a revoked node enrol again
       responses: {"200": {$ref: "#/components/responses/NodeReply"}, default: {$ref: "#/components/responses/ProblemReply"}}
   /v1/clusters/{cluster}/nodes/{node}/admission:
     parameters: [{$ref: "#/components/parameters/clusterInPath"}, {$ref: "#/components/parameters/nodeInPath"}]
@@ -698,7 +698,7 @@ components:
       properties:
         name: {type: string}
         bundle: {type: string, description: "Every trusted generation, active first. A leaf that the first did not sign is due, under a new key."}
-        crl_version: {type: string, description: Changes whenever the list's entries or signer do.}
+        crl_version: {type: string, description: Changes whenever the CRL's entries or signer do.}
         rotating: {type: boolean}
     AssignedProfile:
       type: object

@@ -92,7 +92,7 @@ groups:
         annotations:
           summary: "The revocation list of the {{ $labels.ca }} CA of {{ $labels.cluster }} is {{ $value | humanizeDuration }} old."
           runbook: >-
-            Lists are rebuilt daily and last seven days, after which clients that check their dates refuse every
+            CRLs are rebuilt daily and last seven days, after which clients that check their dates refuse every
             certificate. Fetch the CA's crl.pem, which rebuilds it or gives the reason, and read the service's log.
 
       # The old service-account key stays by design, for as long as its tokens may live.

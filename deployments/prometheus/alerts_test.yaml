@@ -97,7 +97,7 @@ tests:
           - {labels: '{alertname="CaserverCAExpiring", ca="20-days-left"}', value: 1}
           - {labels: '{alertname="CaserverCAExpiring", ca="expired"}', value: 1}
 
-  - name: a list that missed a rebuild and a rotation that stands for a day alert
+  - name: a CRL that missed a rebuild and a rotation that stands for a day alert
     interval: 1m
     input_series:
       - {series: 'caserver_crl_update_timestamp_seconds{ca="fresh"}', values: -90000x20}

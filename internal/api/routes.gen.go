@@ -133,13 +133,13 @@ type ServerInterface interface {
 	// PostLease Ask for the lease to restart a service, or release it
 	// (POST /v1/clusters/{cluster}/nodes/{node}/lease)
 	PostLease(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath)
-	// ReadmitNode Let a node that was cut off enrol again
+	// ReadmitNode Let a revoked node enrol again
 	// (POST /v1/clusters/{cluster}/nodes/{node}/readmit)
 	ReadmitNode(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath)
 	// PostReport Say what the node's running processes use and trust; it replaces the previous report
 	// (POST /v1/clusters/{cluster}/nodes/{node}/report)
 	PostReport(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath)
-	// RevokeNode Cut a node off, revoking its certificates and tokens
+	// RevokeNode Revoke a node, with its certificates and tokens
 	// (POST /v1/clusters/{cluster}/nodes/{node}/revoke)
 	RevokeNode(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath)
 	// ListProfiles List built-in and custom profiles
@@ -447,7 +447,7 @@ func (_ Unimplemented) PostLease(w http.ResponseWriter, r *http.Request, cluster
 	w.WriteHeader(http.StatusNotImplemented)
 }
 
-// ReadmitNode Let a node that was cut off enrol again
+// ReadmitNode Let a revoked node enrol again
 // (POST /v1/clusters/{cluster}/nodes/{node}/readmit)
 func (_ Unimplemented) ReadmitNode(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath) {
 	w.WriteHeader(http.StatusNotImplemented)
@@ -459,7 +459,7 @@ func (_ Unimplemented) PostReport(w http.ResponseWriter, r *http.Request, cluste
 	w.WriteHeader(http.StatusNotImplemented)
 }
 
-// RevokeNode Cut a node off, revoking its certificates and tokens
+// RevokeNode Revoke a node, with its certificates and tokens
 // (POST /v1/clusters/{cluster}/nodes/{node}/revoke)
 func (_ Unimplemented) RevokeNode(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath) {
 	w.WriteHeader(http.StatusNotImplemented)

@@ -77,7 +77,7 @@ func createFile(path string, write func(io.Writer) error) error {
 	return errors.Join(file.CloseAtomicallyReplace(), dir.Sync(), dir.Close())
 }
 
-// interruption keeps the database from being blamed for a signal.
+// interruption reports a signal as the cause of an error, in place of the database error that it led to.
 func interruption(ctx context.Context, err error) error {
 	if err != nil && ctx.Err() != nil {
 		return errors.New("interrupted, with nothing half done; run the command again")

@@ -205,7 +205,7 @@ func (c *caBundleCmd) Run(ctx context.Context, a *app, api *client.Client) error
 
 type caCertificateCmd struct {
 	caArg
-	Chain bool `help:"Add the outside CAs above it. Do not make peers trust those: they would admit sibling CAs too."`
+	Chain bool `help:"Add the outside CAs above it. Do not make peers trust those: they would accept sibling CAs too."`
 	outFlag
 }
 
@@ -220,12 +220,12 @@ func (c *caCertificateCmd) Run(ctx context.Context, a *app, api *client.Client) 
 type caCRLCmd struct {
 	caArg
 	DER        bool `help:"Write DER, which etcd needs, in place of PEM. An --out that ends in .der implies it."`
-	Generation int  `placeholder:"N" help:"Only this generation's list, signed by it. Default: one list for all trusted generations."`
+	Generation int  `placeholder:"N" help:"Only this generation's CRL, signed by it. Default: one CRL for all trusted generations."`
 	outFlag
 }
 
 func (caCRLCmd) Help() string {
-	return `The file is replaced in one step, so etcd never reads half a list.
+	return `The file is replaced in one step, so etcd never reads half a CRL.
 
 	caserver ca crl etcd -c prod --der --out /etc/kubernetes/pki/etcd/crl.der`
 }

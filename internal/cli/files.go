@@ -109,7 +109,7 @@ func (a *app) openOutput(path string, mode fs.FileMode) (output, error) {
 			return out, fmt.Errorf("%s holds a private key, which writing there would destroy; name another file", path)
 		}
 	}
-	// The trial file goes at once, so that a command killed while it waits leaves nothing.
+	// The test file is removed at once, so that a command killed while it waits leaves nothing.
 	trial, err := out.begin()
 	if err != nil {
 		return out, err
@@ -149,7 +149,7 @@ func (o output) commit(data []byte) error {
 		return err
 	}
 	defer file.Cleanup()
-	// A service that could read the old file must be able to read the new one. A secret is never given away.
+	// A program that could read the old file must be able to read the new one. A secret never gets another owner.
 	if info, err := os.Stat(o.path); err == nil && o.mode == publicMode && os.Geteuid() == 0 {
 		owner := info.Sys().(*syscall.Stat_t)
 		if err := file.Chown(int(owner.Uid), int(owner.Gid)); err != nil {

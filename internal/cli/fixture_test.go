@@ -84,8 +84,8 @@ func stockTree(ts *testscript.TestScript, args []string) {
 	}
 	put(ts, dir+kubeadm.ServiceAccountPublicKeys, pki.Encode("PUBLIC KEY", must(x509.MarshalPKIXPublicKey(putKey(ts, dir+kubeadm.ServiceAccountKey).Public()))))
 	for _, r := range must(must(kubeadm.OpenFolder(ts.MkAbs(dir))).Requests()) {
-		wish, ca := must(x509.ParseCertificateRequest(r.CSR.DER)), dir+kubeadm.CAByName(r.CA).Path
-		content := issue(ts, &x509.Certificate{Subject: wish.Subject, DNSNames: wish.DNSNames, IPAddresses: wish.IPAddresses}, wish.PublicKey, ca)
+		requested, ca := must(x509.ParseCertificateRequest(r.CSR.DER)), dir+kubeadm.CAByName(r.CA).Path
+		content := issue(ts, &x509.Certificate{Subject: requested.Subject, DNSNames: requested.DNSNames, IPAddresses: requested.IPAddresses}, requested.PublicKey, ca)
 		if r.Config != nil {
 			r.Config.Certificate, r.Config.CA = content, []byte(ts.ReadFile(ca+".crt"))
 			content = must(r.Config.Marshal())
@@ -102,13 +102,13 @@ func verify(ts *testscript.TestScript, args []string) {
 	ts.Check(err)
 }
 
-// lists FILE SERIAL... demands a DER revocation list of exactly these serials.
-func lists(ts *testscript.TestScript, args []string) {
+// crlhas FILE SERIAL... demands a DER revocation list of exactly these serials.
+func crlhas(ts *testscript.TestScript, args []string) {
 	var serials []string
 	for _, entry := range get(ts, args[0], x509.ParseRevocationList).RevokedCertificateEntries {
 		serials = append(serials, pki.SerialOf(entry.SerialNumber).String())
 	}
 	if slices.Sort(serials); !slices.Equal(serials, slices.Sorted(slices.Values(args[1:]))) {
-		ts.Fatalf("the list has %v", serials)
+		ts.Fatalf("the CRL has %v", serials)
 	}
 }

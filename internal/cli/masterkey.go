@@ -50,11 +50,11 @@ func (c *masterKeyRotateCmd) Run(ctx context.Context, a *app) error {
 	if err != nil {
 		return err
 	}
-	patience, err := duration.Parse(c.Wait)
+	timeout, err := duration.Parse(c.Wait)
 	if err != nil {
 		return fmt.Errorf("--wait: %w", err)
 	}
-	result, err := server.RotateMasterKey(ctx, storage, patience)
+	result, err := server.RotateMasterKey(ctx, storage, timeout)
 	switch {
 	case errors.Is(err, server.ErrReplicasLackKey):
 		return exitError{exitWaiting, err}

@@ -19,8 +19,8 @@ type nodeCmd struct {
 	Show       nodeShowCmd       `cmd:"" help:"Show a node and its last report."`
 	Update     nodeUpdateCmd     `cmd:"" help:"Change a node's roles, names or addresses."`
 	Admission  nodeAdmissionCmd  `cmd:"" help:"Stop one node from renewing, or let a bootstrap token take its name."`
-	Revoke     nodeRevokeCmd     `cmd:"" help:"Cut a node off, revoking its certificates and tokens."`
-	Readmit    nodeReadmitCmd    `cmd:"" help:"Let a node that was cut off enrol again."`
+	Revoke     nodeRevokeCmd     `cmd:"" help:"Revoke a node, with its certificates and tokens."`
+	Readmit    nodeReadmitCmd    `cmd:"" help:"Let a revoked node enrol again."`
 	Delete     nodeDeleteCmd     `cmd:"" help:"Delete a node, revoking its certificates and tokens."`
 	Assignment nodeAssignmentCmd `cmd:"" help:"Show all that a node should hold and trust now."`
 	Report     nodeReportCmd     `cmd:"" help:"Say what a node without an agent uses and trusts."`
@@ -48,7 +48,7 @@ func nodeSpec(n *openapi.Node) openapi.NodeSpec {
 }
 
 func nodeStatus(n *openapi.Node) []string {
-	return present(when(n.CutOff, "cut off"), when(n.Renewal != openapi.RenewalAuto, "renewal "+string(n.Renewal)), when(n.Imported, "imported"))
+	return present(when(n.CutOff, "revoked"), when(n.Renewal != openapi.RenewalAuto, "renewal "+string(n.Renewal)), when(n.Imported, "imported"))
 }
 
 func describeNode(n *openapi.Node) record {

@@ -181,13 +181,13 @@ func (a *app) confirm(err error, format string, args ...any) error {
 // A page fetches part of a list, and returns the cursor of the next part or "".
 type page[T any] func(limit int, cursor string) ([]T, string, error)
 
-// largestPage is the API's limit.
-const largestPage = 1000
+// maxPageSize is the API's limit.
+const maxPageSize = 1000
 
 // walk hands the pages to visit, up to limit items unless that is 0, and reports whether more remain.
 func (fetch page[T]) walk(limit int, visit func([]T) error) (more bool, err error) {
 	for seen, cursor := 0, ""; ; {
-		size := largestPage
+		size := maxPageSize
 		if limit > 0 {
 			size = min(size, limit-seen)
 		}

@@ -33,7 +33,7 @@ func TestTextOfOthersCannotRedrawTheTerminal(t *testing.T) {
 func numbers(total, broken int) page[int] {
 	return func(limit int, cursor string) (items []int, next string, err error) {
 		start, _ := strconv.Atoi(cursor)
-		if start >= broken || limit > largestPage {
+		if start >= broken || limit > maxPageSize {
 			return nil, "", errors.New("refused")
 		}
 		for i := start; i < min(total, start+limit); i++ {

@@ -31,7 +31,7 @@ type root struct {
 	MasterKey    masterKeyCmd    `cmd:"" group:"Run:" help:"Rotate the key that seals the CA keys."`
 
 	Cluster clusterCmd `cmd:"" group:"Describe:" help:"Create, adopt and change clusters."`
-	Node    nodeCmd    `cmd:"" group:"Describe:" help:"Register nodes, and cut them off."`
+	Node    nodeCmd    `cmd:"" group:"Describe:" help:"Register nodes, and revoke them."`
 	Profile profileCmd `cmd:"" group:"Describe:" help:"Say what certificates look like and who may hold them."`
 	Token   tokenCmd   `cmd:"" group:"Describe:" help:"Create and revoke credentials for this service."`
 

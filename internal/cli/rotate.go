@@ -128,8 +128,8 @@ func isOver(r *openapi.Rotation) bool {
 	return r.Phase == openapi.PhaseDone || r.Phase == openapi.PhaseAborted
 }
 
-// yourMove returns the commands that a rotation waits for, or "" if it waits for nodes or nothing.
-func (c caArg) yourMove(r *openapi.Rotation) string {
+// operatorCommands returns the commands that a rotation waits for, or "" if it waits for nodes or nothing.
+func (c caArg) operatorCommands(r *openapi.Rotation) string {
 	switch {
 	case r.Phase == openapi.PhasePending:
 		return fmt.Sprintf("caserver ca csr %s -c %s, and with the signed certificate: caserver ca complete %[1]s -c %[2]s FILE", c.Name, c.Cluster)
@@ -145,13 +145,13 @@ func (c caArg) describeRotation(r *openapi.Rotation) record {
 		{"Rotation", present(fmt.Sprintf("%s generation %d with %d", r.Mode, r.From, r.To), when(r.Compromised, "compromised"), when(r.RolledBack, "rolled back"))},
 		{"Phase", r.Phase}, {"Since", moment(r.PhaseSince)}, {"Nodes done", when(!isOver(r), fmt.Sprintf("%d of %d", r.NodesDone, r.Nodes))},
 	}
-	lines = append(lines, each("Blocked by", holderLines(r.Blockers, r.Blocked, blockersListed))...)
-	lines = append(lines, field{"Next", r.Next}, field{"Run", c.yourMove(r)})
+	lines = append(lines, each("Blocked by", holderLines(r.Blockers, r.Blocked, maxBlockersListed))...)
+	lines = append(lines, field{"Next", r.Next}, field{"Run", c.operatorCommands(r)})
 	return append(lines, each("Warning", r.Warnings)...)
 }
 
 // How many blockers people are shown, in a status and in each line of progress. JSON has all that the service names.
-const blockersListed, blockersLogged = 20, 5
+const maxBlockersListed, blockersLogged = 20, 5
 
 // holderLines names the most of the first of count holders.
 func holderLines(first []openapi.Blocker, count, most int) (lines []string) {

@@ -47,7 +47,7 @@ func (c *clusterRotateCmd) describe(list *openapi.RotationList) (lines record) {
 	var next record
 	for _, r := range list.Items {
 		lines = append(lines, field{r.CA, fmt.Sprintf("generation %d to %d, %s", r.From, r.To, r.Phase)})
-		if move := (caArg{r.CA, inCluster{c.Name}}).yourMove(&r); move != "" {
+		if move := (caArg{r.CA, inCluster{c.Name}}).operatorCommands(&r); move != "" {
 			next = append(next, field{"Next, for " + r.CA, r.Next}, field{"Run", move})
 		}
 	}

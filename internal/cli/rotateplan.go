@@ -17,8 +17,8 @@ func describePlanOfRotation(p *openapi.RotationPlan) record {
 		lines = append(lines, field{"Restarts", fmt.Sprintf("%s, %s on %s%s", r.Program, count(r.Times, "time"), strings.Join(names, ", "), more)})
 	}
 	lines = slices.Concat(lines,
-		each("Blocked by", holderLines(p.Blockers, p.Blocked, blockersListed)),
-		each("Cuts off", holderLines(p.CutOff, p.CutOffCount, blockersListed)),
+		each("Blocked by", holderLines(p.Blockers, p.Blocked, maxBlockersListed)),
+		each("Cuts off", holderLines(p.CutOff, p.CutOffCount, maxBlockersListed)),
 		each("Warning", p.Warnings))
 	for _, refusal := range p.Refusals {
 		lines = append(lines, field{"Refused", strings.TrimSpace(refusal.Detail + " " + flagHints[problem.Code(refusal.Code)])})

@@ -29,7 +29,7 @@ func followRotations(ctx context.Context, a *app, api *client.Client, cluster st
 		// Of rotations that step together, the one with the most left to do stands for all.
 		var slowest *openapi.Rotation
 		for i, r := range rotations {
-			waits := !isOver(&r) && (caArg{r.CA, inCluster{cluster}}).yourMove(&r) == ""
+			waits := !isOver(&r) && (caArg{r.CA, inCluster{cluster}}).operatorCommands(&r) == ""
 			if waits && (slowest == nil || r.Blocked > slowest.Blocked) {
 				slowest = &rotations[i]
 			}

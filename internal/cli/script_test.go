@@ -41,7 +41,7 @@ func TestScripts(t *testing.T) {
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
 			"await": positive(await), "capture": positive(capture), "exits": positive(exits), "mode": positive(mode), "no-leftovers": positive(noLeftovers),
-			"generate-csr": positive(generateCSR), "stock-tree": positive(stockTree), "outside-ca": positive(outsideCA), "verify": positive(verify), "lists": positive(lists),
+			"generate-csr": positive(generateCSR), "stock-tree": positive(stockTree), "outside-ca": positive(outsideCA), "verify": positive(verify), "crlhas": positive(crlhas),
 		},
 	})
 }

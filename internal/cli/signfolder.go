@@ -68,7 +68,7 @@ func (c *signFolderCmd) Run(ctx context.Context, a *app, api *client.Client) err
 	}
 	c.Node = cmp.Or(c.Node, kubeadm.NodeOf(requests))
 	s := &folderSigning{signFolderCmd: c, app: a, api: api, folder: folder, bundles: map[string][]byte{}}
-	results, err := s.rehearse(ctx, requests)
+	results, err := s.dryRun(ctx, requests)
 	if err == nil && !c.DryRun {
 		err = s.complete(ctx, results)
 	}
@@ -85,8 +85,8 @@ func (s *folderSigning) ask(ctx context.Context, r kubeadm.Request, dryRun, wait
 	return flags.sign(ctx, s.app, s.api, r.Profile, openapi.SignRequest{CSR: string(pki.Encode("CERTIFICATE REQUEST", r.CSR.DER)), Node: s.Node, DryRun: dryRun})
 }
 
-// rehearse tells of every refusal at once, before a token is spent on any request.
-func (s *folderSigning) rehearse(ctx context.Context, requests []kubeadm.Request) (results []*signedRequest, err error) {
+// dryRun reports every refusal at once, before a token is spent on any request.
+func (s *folderSigning) dryRun(ctx context.Context, requests []kubeadm.Request) (results []*signedRequest, err error) {
 	for _, r := range requests {
 		result, err := s.ask(ctx, r, true, false)
 		if client.Temporary(err) || isMissing(err) || client.Code(err) == string(problem.Unauthenticated) {
@@ -109,7 +109,7 @@ func (s *folderSigning) complete(ctx context.Context, results []*signedRequest) 
 		if err := s.planBundle(ctx, kubeadm.CAByName(r.request.CA)); err != nil {
 			return err
 		}
-		// Where only the requests were carried here, the folder is no place for the cluster's secret.
+		// A folder that holds only the CSRs is not on the node, so it must not get the service-account key.
 		if _, err := os.Stat(s.folder.Path(r.request.KeyPath())); r.Profile == "apiserver" && err == nil {
 			if err := s.planServiceAccount(ctx); err != nil {
 				return err

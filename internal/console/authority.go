@@ -20,17 +20,17 @@ type authorityPage struct {
 	Generations []rotation.GenerationStatus
 	Older       int
 	// Rotation is nil if there never was one.
-	Rotation  *rotation.Status
-	Running   bool
-	Steps     []step
-	Obstacles []obstacle
+	Rotation      *rotation.Status
+	Running       bool
+	Steps         []step
+	BlockerGroups []blockerGroup
 }
 
 // A step is a phase of a rotation. Its state is past, present or future.
 type step struct{ Name, Meaning, State string }
 
-// An obstacle is a reason that blocks a step, with those to whom it applies.
-type obstacle struct {
+// A blockerGroup is one reason that blocks a step, with the holders to whom it applies.
+type blockerGroup struct {
 	Reason  string
 	Holders []remark
 }
@@ -47,7 +47,7 @@ func (c *Console) authority(ctx context.Context, v *visit) (*view, error) {
 	p.Generations = authority.Generations[p.Older:]
 	slices.Reverse(p.Generations)
 	if r != nil && r.Phase != ca.PhaseAborted {
-		p.Running, p.Steps, p.Obstacles = r.Phase != ca.PhaseDone, stepsOf(r), obstaclesOf(v.cluster, r)
+		p.Running, p.Steps, p.BlockerGroups = r.Phase != ca.PhaseDone, stepsOf(r), groupBlockers(v.cluster, r)
 	}
 	return &view{template: "authority", Title: v.caName + " · " + v.cluster, Section: "overview", Page: p}, nil
 }
@@ -72,8 +72,9 @@ func stepsOf(r *rotation.Status) []step {
 	return steps
 }
 
-// obstaclesOf puts the rarest reason first, since a node that is stuck is easily lost among those that are only slow.
-func obstaclesOf(cluster string, r *rotation.Status) (obstacles []obstacle) {
+// groupBlockers groups a rotation's blockers by reason. The rarest comes first, so that a stuck node is not hidden
+// among those that are only slow.
+func groupBlockers(cluster string, r *rotation.Status) (groups []blockerGroup) {
 	for i, b := range r.Blockers {
 		// Nodes come before other holders, and for the system cluster are named with their own.
 		to := link("/certificates", "cluster", cluster, "ca", r.CA, "q", b.Name, "state", "current")
@@ -84,12 +85,12 @@ func obstaclesOf(cluster string, r *rotation.Status) (obstacles []obstacle) {
 			}
 			to = link("/clusters/" + own + "/nodes/" + node)
 		}
-		at := slices.IndexFunc(obstacles, func(o obstacle) bool { return o.Reason == b.Reason })
+		at := slices.IndexFunc(groups, func(o blockerGroup) bool { return o.Reason == b.Reason })
 		if at < 0 {
-			at, obstacles = len(obstacles), append(obstacles, obstacle{Reason: b.Reason})
+			at, groups = len(groups), append(groups, blockerGroup{Reason: b.Reason})
 		}
-		obstacles[at].Holders = append(obstacles[at].Holders, remark{b.Name, to})
+		groups[at].Holders = append(groups[at].Holders, remark{b.Name, to})
 	}
-	slices.SortStableFunc(obstacles, func(a, b obstacle) int { return len(a.Holders) - len(b.Holders) })
-	return obstacles
+	slices.SortStableFunc(groups, func(a, b blockerGroup) int { return len(a.Holders) - len(b.Holders) })
+	return groups
 }

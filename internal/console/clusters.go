@@ -20,17 +20,17 @@ const (
 	shownRequests = 3
 )
 
-// An outlook is a survey with its totals and its chart.
-type outlook struct {
+// A summary is the inventory's survey with its totals and its chart.
+type summary struct {
 	*inventory.Survey
 	ca.Tally
 	Nodes int
-	// Troubled counts the agents that are silent or failing.
-	Troubled int
-	Timeline timeline
+	// UnhealthyAgents counts the agents that are silent or failing.
+	UnhealthyAgents int
+	Timeline        timeline
 }
 
-func (c *Console) survey(ctx context.Context, v *visit) (o outlook, err error) {
+func (c *Console) survey(ctx context.Context, v *visit) (o summary, err error) {
 	if err := v.may("listClusters", "listExpiry", "listCAs", "getMetrics"); err != nil {
 		return o, err
 	}
@@ -48,19 +48,19 @@ func (c *Console) survey(ctx context.Context, v *visit) (o outlook, err error) {
 		o.Due += cluster.Due
 		o.Expired += cluster.Expired
 		o.Agents += cluster.Agents
-		o.Troubled += cluster.Silent + cluster.Failing
+		o.UnhealthyAgents += cluster.Silent + cluster.Failing
 		o.Pending += cluster.Pending
 	}
 	return o, nil
 }
 
 type overviewPage struct {
-	outlook
+	summary
 	// Fresh says that the service has no cluster but its own.
 	Fresh bool
 	Level inventory.Level
-	// Ailing counts the clusters that need attention.
-	Ailing int
+	// UnhealthyClusters counts the clusters that need attention.
+	UnhealthyClusters int
 	// Shown are those from First to Last of the clusters that match. Previous and Following number the pages around them.
 	Shown                 []inventory.Standing
 	First, Last, Matching int
@@ -69,7 +69,7 @@ type overviewPage struct {
 
 func (c *Console) overview(ctx context.Context, v *visit) (_ *view, err error) {
 	var p overviewPage
-	if p.outlook, err = c.survey(ctx, v); err != nil {
+	if p.summary, err = c.survey(ctx, v); err != nil {
 		return nil, err
 	}
 	p.Fresh = true
@@ -77,7 +77,7 @@ func (c *Console) overview(ctx context.Context, v *visit) (_ *view, err error) {
 	for _, cluster := range p.Clusters {
 		p.Fresh, p.Level = p.Fresh && cluster.Name == ca.SystemCluster, max(p.Level, cluster.Level())
 		if cluster.Level() >= inventory.Warning {
-			p.Ailing++
+			p.UnhealthyClusters++
 		}
 		if strings.Contains(cluster.Name, text) {
 			p.Shown = append(p.Shown, cluster)
@@ -98,7 +98,7 @@ func (c *Console) overview(ctx context.Context, v *visit) (_ *view, err error) {
 }
 
 type clusterPage struct {
-	outlook
+	summary
 	Standing inventory.Standing
 	Record   *ca.Cluster
 	// Reserved says that this is the service's own cluster, which has no nodes.
@@ -113,7 +113,7 @@ func (c *Console) cluster(ctx context.Context, v *visit) (_ *view, err error) {
 		return nil, err
 	}
 	p := clusterPage{Reserved: v.cluster == ca.SystemCluster}
-	if p.outlook, err = c.survey(ctx, v); err != nil {
+	if p.summary, err = c.survey(ctx, v); err != nil {
 		return nil, err
 	}
 	p.Standing = p.Clusters[0]

@@ -149,7 +149,7 @@ func (v *visit) readPath() (err error) {
 	return err
 }
 
-// may holds the visitor to the rules of the API's operations that show the same.
+// may authorises the visitor by the same rules as the API operations that return the same data.
 func (v *visit) may(operations ...string) error {
 	for _, operation := range operations {
 		if err := v.caller.Authorize(operation, v.cluster, v.node); err != nil {

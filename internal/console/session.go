@@ -131,7 +131,7 @@ func signOut(_ context.Context, v *visit) (*view, error) {
 	return v.redirect(home)
 }
 
-// destination keeps of an address only a path and query of the console, so that signing in never leads away.
+// destination keeps only the path and query of a console URL, so that sign-in is not an open redirect.
 func destination(address string) string {
 	u, err := url.Parse(address)
 	if err != nil || !isPage(path.Clean(u.Path)) {

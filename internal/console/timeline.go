@@ -16,8 +16,8 @@ const (
 	// barShare is how much of its step a bar fills.
 	barShare   = 0.76
 	plotHeight = 132
-	// leastHeight keeps one certificate visible beside thousands.
-	leastHeight = 3
+	// minBarHeight keeps one certificate visible beside thousands.
+	minBarHeight = 3
 )
 
 // A span is a choice of how far the timeline looks ahead.
@@ -88,7 +88,7 @@ func drawTimeline(survey *inventory.Survey, s span, cluster string, now time.Tim
 	t := timeline{Span: s, Spans: spans, Height: plotHeight, BarWidth: share(barShare, float64(s.Steps))}
 	top := roundUp(slices.MaxFunc(survey.Slots, func(a, b store.Slot) int { return cmp.Compare(a.Count, b.Count) }).Count)
 	t.Rules = []rule{{0, top}, {plotHeight / 2, top / 2}}
-	height := func(n int) int { return max(min(n, 1)*leastHeight, n*plotHeight/top) }
+	height := func(n int) int { return max(min(n, 1)*minBarHeight, n*plotHeight/top) }
 	authorities := survey.Authorities
 	for i, slot := range survey.Slots {
 		x, from, until := share(i, s.Steps), slot.Start, slot.Start.Add(s.Step)

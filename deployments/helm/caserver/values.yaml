@@ -25,7 +25,7 @@ service:
   type: ClusterIP
   port: 8443
   annotations: {}
-  # While Postgres is away no replica is ready. With this they still get requests, and serve bundles and
+  # While Postgres is down no replica is ready. With this they still get requests, and serve bundles and
   # revocation lists from memory; so does a replica that is only starting, which refuses the connection.
   publishNotReadyAddresses: false
 
