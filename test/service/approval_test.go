@@ -83,10 +83,10 @@ func TestPolicyRunsAgainAtApproval(t *testing.T) {
 	succeed(t, c.DeleteToken(ctx, token.ID))
 	refused(c.ApproveRequest(ctx, c.name, orphaned))(t, "conflict", "credential")
 
-	cutOff := must(signer.ask("kubelet-serving", "cp1"))(t).Request.ID
+	ofRevokedNode := must(signer.ask("kubelet-serving", "cp1"))(t).Request.ID
 	must(c.RevokeNode(ctx, c.name, "cp1", openapi.RevokeRequest{}))(t)
 	must(c.ReadmitNode(ctx, c.name, "cp1"))(t)
-	refused(c.ApproveRequest(ctx, c.name, cutOff))(t, "conflict", "denied")
+	refused(c.ApproveRequest(ctx, c.name, ofRevokedNode))(t, "conflict", "denied")
 	inOrder(t, "issued", c.inventory(openapi.ListCertificatesParams{}))
 }
 

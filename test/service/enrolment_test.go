@@ -123,7 +123,7 @@ func TestAGroupTokenJoinsOnlyNewNodesThatFitItsPatterns(t *testing.T) {
 	refused(c.GetNode(ctx, c.name, "pool-2"))(t, "not_found")
 }
 
-func TestCuttingOffANode(t *testing.T) {
+func TestRevokingANode(t *testing.T) {
 	c := onShared(t).kubernetes()
 	token, bystander := c.enrolment("cp1"), c.issue("kubelet", "w1")
 	identity := c.as(token).issue("node", "")
@@ -149,7 +149,7 @@ func TestCuttingOffANode(t *testing.T) {
 	c.asNode("cp1").issue("admin", "")
 }
 
-func TestNothingIssuedDuringACutOffEscapesIt(t *testing.T) {
+func TestNothingIssuedDuringANodeRevocationEscapesIt(t *testing.T) {
 	c := onShared(t).kubernetes()
 	node := c.asNode("w1").viaPeer()
 	node.issue("kubelet", "")

@@ -26,8 +26,8 @@ type leaf struct {
 
 func newKey(t *testing.T) crypto.Signer { return must(pki.GenerateKey(pki.KeyTypeP256))(t) }
 
-// wish describes a CSR by items such as "CN=db", "O=readers", "DNS=db.example.com", "IP=192.0.2.1" and "URI=spiffe://x".
-func wish(t *testing.T, items ...string) *x509.CertificateRequest {
+// requested describes a CSR by items such as "CN=db", "O=readers", "DNS=db.example.com", "IP=192.0.2.1" and "URI=spiffe://x".
+func requested(t *testing.T, items ...string) *x509.CertificateRequest {
 	request := &x509.CertificateRequest{}
 	for _, item := range items {
 		switch kind, value, _ := strings.Cut(item, "="); kind {
@@ -48,7 +48,7 @@ func wish(t *testing.T, items ...string) *x509.CertificateRequest {
 }
 
 func csrFor(t *testing.T, key crypto.Signer, items ...string) string {
-	return string(must(pki.NewCSR(key, wish(t, items...)))(t))
+	return string(must(pki.NewCSR(key, requested(t, items...)))(t))
 }
 
 // ask requests a certificate for a new key.

@@ -91,7 +91,7 @@ func TestALeaseNeedsFreshProofOfHealthAndNeverTimesOut(t *testing.T) {
 	report("cp2", true)
 	inOrder(t, "with proof from before the claim", ask("cp1", "cp3").WaitingFor, "cp2", "cp3")
 	equal(t, "cp2 is asked for its health", must(c.GetAssignment(ctx, c.name, "cp2"))(t).HealthWanted, true)
-	equal(t, "whose turn", ask("cp2").Holder, "cp1")
+	equal(t, "the lease holder", ask("cp2").Holder, "cp1")
 	report("cp2", true)
 	report("cp3", false)
 	inOrder(t, "with a member down", ask("cp1").WaitingFor, "cp3")
@@ -99,15 +99,15 @@ func TestALeaseNeedsFreshProofOfHealthAndNeverTimesOut(t *testing.T) {
 
 	c.service.Advance(day)
 	release("cp2")
-	equal(t, "whose turn a day later", ask("cp2", "cp1", "cp3").Holder, "cp1")
+	equal(t, "the lease holder a day later", ask("cp2", "cp1", "cp3").Holder, "cp1")
 	equal(t, "granted to a restarted agent", ask("cp1").Granted, true)
 	release("cp1")
-	equal(t, "whose turn once released", ask("cp2").Holder, "cp2")
+	equal(t, "the lease holder once released", ask("cp2").Holder, "cp2")
 	c.service.Advance(31 * time.Second)
 	inOrder(t, "once that claim has lapsed", ask("cp3").WaitingFor, "cp1", "cp2")
 
 	must(c.RevokeNode(ctx, c.name, "cp1", openapi.RevokeRequest{}))(t)
-	inOrder(t, "with a member cut off, which etcd still counts", ask("cp3", "cp2").WaitingFor, "cp1")
+	inOrder(t, "with a member revoked, which etcd still counts", ask("cp3", "cp2").WaitingFor, "cp1")
 	succeed(t, c.DeleteNode(ctx, c.name, "cp1"))
 	equal(t, "granted once it is deleted", ask("cp3", "cp2").Granted, true)
 }
@@ -133,5 +133,5 @@ func TestOnlyOneOfRacingMembersGetsTheLease(t *testing.T) {
 	}
 	must(c.RevokeNode(ctx, c.name, holder, openapi.RevokeRequest{}))(t)
 	next := members[(slices.Index(members, holder)+1)%len(members)]
-	equal(t, "members to wait for once the holder is cut off", len(must(c.PostLease(ctx, c.name, next, openapi.LeaseRequest{Service: "apiserver"}))(t).WaitingFor), 2)
+	equal(t, "members to wait for once the holder is revoked", len(must(c.PostLease(ctx, c.name, next, openapi.LeaseRequest{Service: "apiserver"}))(t).WaitingFor), 2)
 }

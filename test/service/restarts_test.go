@@ -28,7 +28,7 @@ func TestKubeletsRestartOneFirstAndThenATenthAtATime(t *testing.T) {
 	c := onOwn(t).kubernetes()
 	pool := c.workers(30)
 	// wave has all the nodes that are left ask at once, through both replicas, and returns those that are let in.
-	wave := func(want int) (admitted []string) {
+	wave := func(want int) (granted []string) {
 		t.Helper()
 		replicas := []*cluster{c, c.viaPeer()}
 		leases, errs := together(len(pool), func(i int) (*openapi.Lease, error) {
@@ -37,14 +37,14 @@ func TestKubeletsRestartOneFirstAndThenATenthAtATime(t *testing.T) {
 		var left []string
 		for i, node := range pool {
 			if succeed(t, errs[i]); leases[i].Granted {
-				admitted = append(admitted, node)
+				granted = append(granted, node)
 			} else {
 				left = append(left, node)
 			}
 		}
 		pool = left
-		equal(t, "nodes in the wave", len(admitted), want)
-		return admitted
+		equal(t, "nodes in the wave", len(granted), want)
+		return granted
 	}
 	finish := func(healthy bool, nodes ...string) {
 		for _, node := range nodes {

@@ -18,8 +18,8 @@ func (c *cluster) crl(ca string) *x509.RevocationList {
 	return must(x509.ParseRevocationList(must(c.GetCRL(ctx, c.name, ca))(c.t)))(c.t)
 }
 
-func listed(list *x509.RevocationList) []string {
-	return each(list.RevokedCertificateEntries, func(e x509.RevocationListEntry) string { return pki.SerialOf(e.SerialNumber).String() })
+func listed(crl *x509.RevocationList) []string {
+	return each(crl.RevokedCertificateEntries, func(e x509.RevocationListEntry) string { return pki.SerialOf(e.SerialNumber).String() })
 }
 
 func TestEveryWayToRevokeIsIdempotent(t *testing.T) {
@@ -67,15 +67,15 @@ func TestRevokingWhatWasNeverIssuedFails(t *testing.T) {
 	inOrder(t, "listed", listed(c.crl("db")))
 }
 
-func TestReasonsReachTheList(t *testing.T) {
+func TestReasonsReachTheCRL(t *testing.T) {
 	c := onShared(t).generic()
 	want := map[string]int{}
 	for reason, code := range map[string]int{"": 0, "keyCompromise": 1, "affiliation-changed": 3, "Superseded": 4, "cessationOfOperation": 5, "privilegeWithdrawn": 9} {
 		want[c.revoke(c.host("a", ""), reason).Revoked[0]] = code
 	}
-	got, list := map[string]int{}, c.crl("db")
-	for i, serial := range listed(list) {
-		got[serial] = list.RevokedCertificateEntries[i].ReasonCode
+	got, crl := map[string]int{}, c.crl("db")
+	for i, serial := range listed(crl) {
+		got[serial] = crl.RevokedCertificateEntries[i].ReasonCode
 	}
 	equal(t, "reasons", got, want)
 }
@@ -109,13 +109,13 @@ func TestARevocationSaysWhoWillIgnoreIt(t *testing.T) {
 	equal(t, "reason after deleting the node", c.record(held[2]).RevocationReason, "cessationOfOperation")
 }
 
-func TestAListHoldsEveryRevocationThatHasReturnedOnAnyReplica(t *testing.T) {
+func TestACRLHoldsEveryRevocationThatHasReturnedOnAnyReplica(t *testing.T) {
 	c := onShared(t).generic()
 	replicas, issuer := []*cluster{c, c.viaPeer()}, c.bundle("db")[0]
 	empty := c.crl("db")
 	succeed(t, empty.CheckSignatureFrom(issuer))
 	block, _ := pem.Decode(must(replicas[1].GetCRLPEM(ctx, c.name, "db"))(t))
-	equal(t, "the PEM list", *block, pem.Block{Type: "X509 CRL", Headers: map[string]string{}, Bytes: empty.Raw})
+	equal(t, "the PEM CRL", *block, pem.Block{Type: "X509 CRL", Headers: map[string]string{}, Bytes: empty.Raw})
 
 	var leaves []*leaf
 	for i := range 24 {
@@ -127,17 +127,17 @@ func TestAListHoldsEveryRevocationThatHasReturnedOnAnyReplica(t *testing.T) {
 		}
 		return replicas[(i+1)%2].GetCRL(ctx, c.name, "db")
 	})
-	lists := []*x509.RevocationList{empty}
+	crls := []*x509.RevocationList{empty}
 	for i, err := range errs {
-		list := must(x509.ParseRevocationList(must(fetched[i], err)(t)))(t)
-		succeed(t, list.CheckSignatureFrom(issuer))
-		equal(t, "the list has the serial", slices.Contains(listed(list), leaves[i].serial), true)
-		lists = append(lists, list)
+		crl := must(x509.ParseRevocationList(must(fetched[i], err)(t)))(t)
+		succeed(t, crl.CheckSignatureFrom(issuer))
+		equal(t, "the CRL has the serial", slices.Contains(listed(crl), leaves[i].serial), true)
+		crls = append(crls, crl)
 	}
-	slices.SortFunc(lists, func(a, b *x509.RevocationList) int { return a.Number.Cmp(b.Number) })
-	for i, later := range lists[1:] {
-		if earlier := lists[i]; len(listed(later)) < len(listed(earlier)) || later.Number.Cmp(earlier.Number) == 0 && !slices.Equal(later.Raw, earlier.Raw) {
-			t.Errorf("list %v has %d entries, and list %v has %d", earlier.Number, len(listed(earlier)), later.Number, len(listed(later)))
+	slices.SortFunc(crls, func(a, b *x509.RevocationList) int { return a.Number.Cmp(b.Number) })
+	for i, later := range crls[1:] {
+		if earlier := crls[i]; len(listed(later)) < len(listed(earlier)) || later.Number.Cmp(earlier.Number) == 0 && !slices.Equal(later.Raw, earlier.Raw) {
+			t.Errorf("CRL %v has %d entries, and CRL %v has %d", earlier.Number, len(listed(earlier)), later.Number, len(listed(later)))
 		}
 	}
 }
@@ -148,13 +148,13 @@ func TestAFloodOfFetchesCausesOneRebuild(t *testing.T) {
 	replicas := []*cluster{c.nobody(), c.nobody().viaPeer()}
 	c.crl("db")
 	c.revoke(c.host("a", ""), "")
-	lists, errs := together(30, func(i int) ([]byte, error) { return replicas[i%2].GetCRL(ctx, c.name, "db") })
+	crls, errs := together(30, func(i int) ([]byte, error) { return replicas[i%2].GetCRL(ctx, c.name, "db") })
 	for i, err := range errs {
-		equal(t, "the list", must(lists[i], err)(t), lists[0])
+		equal(t, "the CRL", must(crls[i], err)(t), crls[0])
 	}
 }
 
-func TestAnIdleListStaysFreshAndDropsWhatHasExpired(t *testing.T) {
+func TestAnIdleCRLStaysFreshAndDropsWhatHasExpired(t *testing.T) {
 	c := onOwn(t).generic()
 	brief, long := c.host("brief", "1h"), c.host("long", "")
 	c.revoke(brief, "")
@@ -163,18 +163,18 @@ func TestAnIdleListStaysFreshAndDropsWhatHasExpired(t *testing.T) {
 	// The last step is a clock that is set back.
 	for _, step := range []time.Duration{2 * day, 30 * day, -10 * day} {
 		c.service.Advance(step)
-		list, now := c.nobody().crl("db"), c.service.Now()
-		inOrder(t, "listed", listed(list), long.serial)
-		if list.ThisUpdate.After(now) || list.NextUpdate.Before(now.Add(5*day)) || list.Number.Cmp(previous.Number) <= 0 {
-			t.Errorf("at %v list %v, after %v, runs from %v to %v", now, list.Number, previous.Number, list.ThisUpdate, list.NextUpdate)
+		crl, now := c.nobody().crl("db"), c.service.Now()
+		inOrder(t, "listed", listed(crl), long.serial)
+		if crl.ThisUpdate.After(now) || crl.NextUpdate.Before(now.Add(5*day)) || crl.Number.Cmp(previous.Number) <= 0 {
+			t.Errorf("at %v CRL %v, after %v, runs from %v to %v", now, crl.Number, previous.Number, crl.ThisUpdate, crl.NextUpdate)
 		}
-		previous = list
+		previous = crl
 	}
 	c.service.Restart()
-	equal(t, "the list after a restart", c.nobody().crl("db").Raw, previous.Raw)
+	equal(t, "the CRL after a restart", c.nobody().crl("db").Raw, previous.Raw)
 }
 
-func TestEachGenerationHasAListOfItsOwn(t *testing.T) {
+func TestEachGenerationHasACRLOfItsOwn(t *testing.T) {
 	c := onShared(t).generic()
 	old := c.host("a", "")
 	c.rotate("db", openapi.RotationSpec{})
@@ -184,16 +184,16 @@ func TestEachGenerationHasAListOfItsOwn(t *testing.T) {
 	c.revoke(fresh, "")
 	bundle := c.bundle("db")
 	for i, l := range []*leaf{old, fresh} {
-		list := must(x509.ParseRevocationList(must(c.viaPeer().GetGenerationCRL(ctx, c.name, "db", i+1))(t)))(t)
-		succeed(t, list.CheckSignatureFrom(bundle[1-i]))
-		inOrder(t, "listed", listed(list), l.serial)
+		crl := must(x509.ParseRevocationList(must(c.viaPeer().GetGenerationCRL(ctx, c.name, "db", i+1))(t)))(t)
+		succeed(t, crl.CheckSignatureFrom(bundle[1-i]))
+		inOrder(t, "listed", listed(crl), l.serial)
 	}
 	succeed(t, c.crl("db").CheckSignatureFrom(bundle[0]))
-	sameSet(t, "the combined list", listed(c.crl("db")), serials(old, fresh)...)
+	sameSet(t, "the combined CRL", listed(c.crl("db")), serials(old, fresh)...)
 
 	c.advance("db")
 	c.awaitPhase("db", openapi.PhaseDone)
-	inOrder(t, "the combined list at the end", listed(c.crl("db")), fresh.serial)
+	inOrder(t, "the combined CRL at the end", listed(c.crl("db")), fresh.serial)
 	refused(c.GetGenerationCRLPEM(ctx, c.name, "db", 1))(t, "not_found")
 }
 

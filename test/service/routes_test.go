@@ -154,7 +154,7 @@ func TestEveryRouteWithEveryKindOfCredential(t *testing.T) {
 		calls.Go(func() {
 			for route, allowed := range mayCall {
 				wanted := allowed == anyone || name == "admin" || slices.Contains(strings.Fields(allowed), name)
-				if r := holder.named(c.name).probe(route); (r.status != http.StatusForbidden) != wanted || turnedAway(r) {
+				if r := holder.named(c.name).probe(route); (r.status != http.StatusForbidden) != wanted || rejected(r) {
 					t.Errorf("%s with %s, for which allowed is %t: %d %.200s", route, name, wanted, r.status, r.body)
 				}
 			}
@@ -163,7 +163,7 @@ func TestEveryRouteWithEveryKindOfCredential(t *testing.T) {
 	for name, holder := range ended {
 		calls.Go(func() {
 			for route, allowed := range mayCall {
-				if r := holder.probe(route); turnedAway(r) == (allowed == anyone) {
+				if r := holder.probe(route); rejected(r) == (allowed == anyone) {
 					t.Errorf("%s with %s: %d %.200s", route, name, r.status, r.body)
 				}
 			}
@@ -172,7 +172,7 @@ func TestEveryRouteWithEveryKindOfCredential(t *testing.T) {
 	calls.Wait()
 }
 
-func turnedAway(r reply) bool {
+func rejected(r reply) bool {
 	return r.status == http.StatusUnauthorized || r.status == http.StatusTooManyRequests
 }
 

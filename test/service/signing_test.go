@@ -61,7 +61,7 @@ func TestBuiltInProfilesNeedOnlyAKey(t *testing.T) {
 }
 
 func withExtensions(t *testing.T, key crypto.Signer, extensions ...pkix.Extension) openapi.SignRequest {
-	request := wish(t, "C=NL", "ST=Utrecht", "L=Utrecht", "O=Example", "OU=Platform", "CN=w1")
+	request := requested(t, "C=NL", "ST=Utrecht", "L=Utrecht", "O=Example", "OU=Platform", "CN=w1")
 	request.ExtraExtensions = extensions
 	return openapi.SignRequest{CSR: string(must(pki.NewCSR(key, request))(t)), Node: "w1"}
 }
@@ -84,7 +84,7 @@ func TestNothingIsCopiedFromACSR(t *testing.T) {
 	refused(c.Sign(ctx, c.name, "kubelet-serving", withExtensions(t, key, isCA)))(t, "ca_not_allowed", "CA:TRUE")
 }
 
-func TestAWishThatCannotBeGrantedIsRefusedByName(t *testing.T) {
+func TestARequestedValueThatCannotBeGrantedIsRefusedByName(t *testing.T) {
 	c := onShared(t).kubernetes()
 	c.addCA("db", openapi.CASpec{})
 	c.setProfile("any", openapi.ProfileSpec{CA: "kubernetes", Usages: bothUsages, Wildcards: true, Allow: openapi.Allow{

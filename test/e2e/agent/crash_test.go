@@ -97,7 +97,7 @@ func TestARotationResumesWhenTheServiceOrAnAgentIsKilledAtEachStep(t *testing.T)
 
 func awaitPhase(f *fleet, ca string, phase openapi.Phase) {
 	f.t.Helper()
-	harness.Within(f.t, rotationPatience, "phase "+string(phase), func() error {
+	harness.Within(f.t, rotationTimeout, "phase "+string(phase), func() error {
 		if rotation := f.rotation(ca); rotation.Phase != phase {
 			return fmt.Errorf("it is in phase %s, blocked by %v", rotation.Phase, rotation.Blockers)
 		}

@@ -17,8 +17,8 @@ import (
 	"caserver/test/e2e/harness"
 )
 
-// rotationPatience only matters when a rotation is stuck.
-const rotationPatience = 5 * time.Minute
+// rotationTimeout only matters when a rotation is stuck.
+const rotationTimeout = 5 * time.Minute
 
 // A fleet is a cluster, its service, and what each node's agent is told.
 type fleet struct {
@@ -105,7 +105,7 @@ func (f *fleet) cli(args ...string) {
 	p := harness.NewProcess(f.t, fmt.Sprint(args), "caserver", append(args, "--cluster", f.Name)...)
 	p.Env = f.server.ClientEnv(f.server.Token)
 	p.Launch()
-	harness.Within(f.t, rotationPatience, p.Name, func() error {
+	harness.Within(f.t, rotationTimeout, p.Name, func() error {
 		if p.Running() {
 			return fmt.Errorf("it still runs:\n%s", p.Log())
 		}

@@ -33,7 +33,7 @@ func TestTheClusterRunsThroughThreeRenewals(t *testing.T) {
 	seen := map[string]map[string]bool{}
 	f.setLifetime("1m")
 	f.startAgents()
-	harness.Within(t, rotationPatience, "three renewals of everything", func() (err error) {
+	harness.Within(t, rotationTimeout, "three renewals of everything", func() (err error) {
 		for _, n := range f.Nodes {
 			for profile, serial := range f.reported(n) {
 				name := n.Name + " " + profile

@@ -30,7 +30,7 @@ func awaitUnready(t *testing.T, r *harness.Server) {
 	})
 }
 
-func TestWhilePostgresIsAwaySigningIsRefusedAndPublicFilesAreServed(t *testing.T) {
+func TestWhilePostgresIsDownSigningIsRefusedAndPublicFilesAreServed(t *testing.T) {
 	t.Parallel()
 	p := startPostgres(t)
 	network := startProxy(t, p.address)
@@ -49,7 +49,7 @@ func TestWhilePostgresIsAwaySigningIsRefusedAndPublicFilesAreServed(t *testing.T
 		outage.begin()
 		// This request is already waiting when the service finds out.
 		if _, err := r.Client.ListClusters(t.Context(), openapi.ListClustersParams{}); client.Code(err) != "unavailable" {
-			t.Errorf("with a %s Postgres, a list gave: %v", name, err)
+			t.Errorf("with a %s Postgres, a CRL gave: %v", name, err)
 		}
 		awaitUnready(t, r)
 		reply, _ := harness.Try(r.Curl("/v1/clusters/prod/sign/etcd-peer?node=cp1", "--include", "-H", "Authorization: Bearer "+r.Token, "-d", newRequest().CSR))
@@ -96,7 +96,7 @@ func TestARepeatedRequestIsAcknowledgedOnlyOnceTheStandbyHasIt(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		answer := make(chan error, 1)
 		go func() { answer <- call(ctx) }()
-		// Such a commit holds its cluster's lock, which the lists and other background work never take.
+		// Such a commit holds its cluster's lock, which CRL builds and other background work never take.
 		primary.await(`SELECT EXISTS (SELECT FROM pg_stat_activity JOIN pg_locks USING (pid)
 			WHERE wait_event = 'SyncRep' AND classid = 1667330917 AND mode = 'ExclusiveLock')`)
 		primary.kill()

@@ -1,6 +1,6 @@
 //go:build e2e
 
-// Package faults runs replicas of caserver on a Postgres that is killed, cut off, failed over, pooled and filled.
+// Package faults runs replicas of caserver on a Postgres that is killed, partitioned, failed over, pooled and filled.
 package faults
 
 import (

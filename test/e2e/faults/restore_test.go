@@ -42,7 +42,7 @@ func TestABackupTakenUnderLoadMovesThePrivateDatabaseToPostgres18(t *testing.T) 
 	harness.Run(t, "caserver", "backup", file, "--data-dir", r.Dir)
 	l.progress()
 	l.verify()
-	original, lastList := inventory(t, r.Client), revocationList(t, r.Client)
+	original, lastCRL := inventory(t, r.Client), revocationList(t, r.Client)
 	r.Stop()
 
 	server, err := filepath.EvalSymlinks(harness.Program(t, "postgres-18"))
@@ -68,8 +68,8 @@ func TestABackupTakenUnderLoadMovesThePrivateDatabaseToPostgres18(t *testing.T) 
 			t.Fatalf("restored as %+v, was %+v", certificate, want)
 		}
 	}
-	if number := revocationList(t, r.Client).Number; number.Cmp(lastList.Number) <= 0 {
-		t.Errorf("the list's number went from %v to %v", lastList.Number, number)
+	if number := revocationList(t, r.Client).Number; number.Cmp(lastCRL.Number) <= 0 {
+		t.Errorf("the CRL's number went from %v to %v", lastCRL.Number, number)
 	}
 	if key, err := r.Client.GetServiceAccountKey(ctx, "prod"); err != nil || !bytes.Equal(key, serviceAccountKey) {
 		t.Errorf("the service-account key changed: %v", err)

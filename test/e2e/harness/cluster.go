@@ -42,7 +42,7 @@ type ClusterSpec struct {
 	Nodes []NodeSpec
 	// Etcd is the program: etcd-3.7 by default, or etcd-3.4.
 	Etcd string
-	// CRL is the path, within each node's Dir, of the DER list that etcd checks clients and peers against.
+	// CRL is the path, within each node's Dir, of the DER CRL that etcd checks clients and peers against.
 	CRL string
 }
 

@@ -23,8 +23,11 @@ import (
 	"caserver/internal/pki"
 )
 
-// Patience bounds every wait. It is generous because it only matters when a test fails.
-const Patience = 90 * time.Second
+// Timeout bounds every wait. It is generous because it only matters when a test fails.
+const Timeout = 90 * time.Second
+
+// Patience is another name for Timeout.
+const Patience = Timeout
 
 var programsDir = sync.OnceValues(func() (string, error) {
 	out, err := exec.Command(RepositoryPath("scripts/programs-dir.sh")).Output()
@@ -98,11 +101,11 @@ func environment() []string {
 	})
 }
 
-// Command prepares a short-lived program, which is killed once Patience runs out. Append to its Env to add variables.
+// Command prepares a short-lived program, which is killed once Timeout runs out. Append to its Env to add variables.
 func Command(t testing.TB, name string, args ...string) *exec.Cmd {
 	t.Helper()
 	path := Program(t, name)
-	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), Timeout)
 	t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, path, args...)
 	cmd.Env = environment()
@@ -137,13 +140,13 @@ func Run(t testing.TB, name string, args ...string) string {
 	return Output(t, Command(t, name, args...))
 }
 
-// Eventually repeats check until it returns nil, and fails with its last error once Patience runs out.
+// Eventually repeats check until it returns nil, and fails with its last error once Timeout runs out.
 func Eventually(t testing.TB, what string, check func() error) {
 	t.Helper()
-	Within(t, Patience, what, check)
+	Within(t, Timeout, what, check)
 }
 
-// Within is Eventually for what needs longer than Patience.
+// Within is Eventually for what needs longer than Timeout.
 func Within(t testing.TB, limit time.Duration, what string, check func() error) {
 	t.Helper()
 	deadline := time.Now().Add(limit)

@@ -91,7 +91,7 @@ func (c *cluster) wantRefused(dir string) {
 	cp1.Await(`kubectl get configmap kube-root-ca.crt -o 'jsonpath={.data.ca\.crt}' | cmp - /etc/kubernetes/pki/ca.crt`)
 }
 
-// wantOneAtATime reads from the agents' logs that no program was ever away on two nodes at once.
+// wantOneAtATime reads from the agents' logs that no program was ever down on two nodes at once.
 func (c *cluster) wantOneAtATime(since time.Time) {
 	type outage struct{ node, from, until string }
 	outages := map[string][]outage{}
@@ -114,7 +114,7 @@ func (c *cluster) wantOneAtATime(since time.Time) {
 		for _, a := range outages[program] {
 			for _, b := range outages[program] {
 				if a.node < b.node && a.from < b.until && b.from < a.until {
-					c.t.Errorf("%s was away twice at once: %v and %v", program, a, b)
+					c.t.Errorf("%s was down twice at once: %v and %v", program, a, b)
 				}
 			}
 		}

@@ -116,7 +116,7 @@ func (c *cluster) watchSigned(since string, count int) func() time.Time {
 	return func() (at time.Time) {
 		select {
 		case at = <-times:
-		case <-time.After(harness.Patience):
+		case <-time.After(harness.Timeout):
 			c.t.Fatal("no further request was signed")
 		}
 		return at

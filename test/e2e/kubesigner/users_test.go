@@ -72,7 +72,7 @@ func (c *cluster) whoIs(u *user) authentication.UserInfo {
 
 // call sends and receives JSON. A PATCH is a merge patch.
 func (u *user) call(ctx context.Context, method, path string, in, out any) error {
-	ctx, cancel := context.WithTimeout(ctx, harness.Patience)
+	ctx, cancel := context.WithTimeout(ctx, harness.Timeout)
 	defer cancel()
 	reply, err := u.open(ctx, method, path, in)
 	if err != nil {

@@ -31,8 +31,8 @@ type Host struct {
 	pid int
 }
 
-// commandPatience only matters when a test fails.
-const commandPatience = 8 * time.Minute
+// commandTimeout only matters when a test fails.
+const commandTimeout = 8 * time.Minute
 
 // AddHost boots a host that has systemd, caserver and kube-signer, and nothing of Kubernetes.
 func (l *Lab) AddHost(name, ip string) *Host {
@@ -154,7 +154,7 @@ func (h *Host) PowerOff() {
 
 // Command prepares a shell script to run as the host's root, in /root.
 func (h *Host) Command(script string) *exec.Cmd {
-	ctx, cancel := context.WithTimeout(context.Background(), commandPatience)
+	ctx, cancel := context.WithTimeout(context.Background(), commandTimeout)
 	h.lab.t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, "nsenter", "--target", strconv.Itoa(h.pid), "--all", "/bin/sh", "-ec", "cd; "+script)
 	cmd.Env = append([]string{"PATH=/usr/local/bin:/usr/sbin:/usr/bin", "HOME=/root"}, h.Env...)

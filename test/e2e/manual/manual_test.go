@@ -61,7 +61,7 @@ func TestCommandsPrintedAtStartGetACertificate(t *testing.T) {
 	checkFirstCertificate(t, dir)
 }
 
-func TestBringUpPageEnrolsRenewsAndCutsOff(t *testing.T) {
+func TestBringUpPageEnrolsRenewsAndRevokes(t *testing.T) {
 	s := harness.StartServer(t)
 	dir, output := run(t, s, examples(t, "docs/node-bring-up.md"), "CASERVER_URL="+s.URL, "CASERVER_DIR="+t.TempDir())
 	harness.Check(t, harness.ReadCertificate(t, filepath.Join(dir, "server.crt")).VerifyHostname("etcd1.example.com"))
