@@ -54,7 +54,8 @@ func (c *Client) URL() string { return c.base }
 // New returns a client, or an error if the configuration is invalid. It makes no connection.
 func New(config Config) (*Client, error) {
 	base, err := url.Parse(strings.TrimSpace(config.URL))
-	if err != nil || base.Scheme != "https" || base.Host == "" || base.User != nil {
+	isHTTPS := err == nil && base.Scheme == "https" && base.Host != ""
+	if !isHTTPS || base.User != nil {
 		return nil, errors.New("the service's URL must look like https://ca.example.com:8443")
 	}
 	transport := http.DefaultTransport.(*http.Transport).Clone()

@@ -51,7 +51,8 @@ func (r *restarter) restartPending(ctx context.Context) error {
 			continue
 		}
 		down := r.isDown(s)
-		inPlace := s.Reload != "" && !(s.Restart != "" && (down || !record.Loaded.hasTrustOf(record.Restart.Target)))
+		needsRestart := s.Restart != "" && (down || !record.Loaded.hasTrustOf(record.Restart.Target))
+		inPlace := s.Reload != "" && !needsRestart
 		// A dead node elsewhere must not keep this node's controller manager, scheduler or kubelet on a certificate
 		// that is about to be refused.
 		urgent := !s.quorum && r.losesCertificate(record)
@@ -94,7 +95,7 @@ func (r *restarter) mayRestart(s *service) bool {
 	// A program that has run before is started again where the user has said how.
 	startable := s.Restart != "" && !r.record(s).Loaded.empty()
 	switch {
-	case s.program != "" && r.isDown(s) && r.record(s).Loaded.empty() && len(r.processes.of(s.program)) == 0:
+	case r.hasNoProcess(s) && r.isDown(s) && r.record(s).Loaded.empty():
 		// These are its first files, so it has never run with others.
 		r.settle(s)
 	case r.isRemoved(s) && r.isDown(s) && !startable:

@@ -231,7 +231,8 @@ func (o *Output) reservePaths(writers map[string]string) error {
 	exclusive := len(uses)
 	for i, entry := range append(uses, [][2]string{{o.CA, "ca"}, {o.CRL, "crl"}, {o.Truststore, "truststore"}, {o.PasswordFile, "password_file"}}...) {
 		path, use := entry[0], entry[1]
-		if other, taken := writers[path]; taken && path != "" && (i < exclusive || other != use) {
+		shareable := i >= exclusive && writers[path] == use
+		if other, taken := writers[path]; taken && path != "" && !shareable {
 			return fmt.Errorf("%s is both the %s and the %s; give each its own file", path, other, use)
 		}
 		writers[path] = use
@@ -249,7 +250,8 @@ func (o *Output) password() (string, error) {
 		return "", fmt.Errorf("password_file: %w", err)
 	}
 	password := strings.TrimRight(pki.Text(data), "\r\n")
-	if len(password) < minPassword || len(password) > 1024 || strings.ContainsFunc(password, func(r rune) bool { return r < ' ' || r > '~' }) {
+	unprintable := strings.ContainsFunc(password, func(r rune) bool { return r < ' ' || r > '~' })
+	if len(password) < minPassword || len(password) > 1024 || unprintable {
 		return "", fmt.Errorf("%s must hold one line of %d to 1024 printable ASCII characters, as Java needs", o.PasswordFile, minPassword)
 	}
 	return password, nil
@@ -270,7 +272,8 @@ func (o *Output) lookUpOwner() (*owner, error) {
 	}
 	u, userErr := strconv.ParseUint(uid, 10, 31)
 	g, groupErr := strconv.ParseUint(gid, 10, 31)
-	if userErr != nil || groupErr != nil || shared && groupName == "" {
+	emptyGroup := shared && groupName == ""
+	if userErr != nil || groupErr != nil || emptyGroup {
 		return nil, fmt.Errorf("owner %.64q is unknown on this machine; give USER or USER:GROUP, by name or number", o.Owner)
 	}
 	return &owner{int(u), int(g), shared}, nil

@@ -13,7 +13,8 @@ import (
 func (w *writer) writeCRLs(ctx context.Context) {
 	for _, ca := range w.cas {
 		step := "fetching the revocation list of " + ca.Name
-		if w.state.CRLs[ca.Name] == ca.CRLVersion && !slices.ContainsFunc(ca.crls, w.crlIsStale) || len(ca.crls) == 0 || w.backingOff(step) {
+		upToDate := w.state.CRLs[ca.Name] == ca.CRLVersion && !slices.ContainsFunc(ca.crls, w.crlIsStale)
+		if upToDate || len(ca.crls) == 0 || w.backingOff(step) {
 			continue
 		}
 		if w.succeeded(step, w.fetchCRL(ctx, ca)) {

@@ -90,8 +90,10 @@ func (p *prober) observe(ctx context.Context, s *service) {
 	}
 	record.SeenHealthy = record.SeenHealthy || seen.healthy
 	// A program in a crash loop usually has no process, so a missing process does not show that it was removed.
-	seen.installed = s.program == "" || seen.healthy || len(running) > 0 || s.manifest != nil || s.manifestErr != nil ||
-		record.SeenHealthy && (s.Restart != "" || systemdWants(ctx, s.program))
+	alive := seen.healthy || len(running) > 0
+	configured := s.program == "" || s.hasManifest()
+	supervised := func() bool { return record.SeenHealthy && (s.Restart != "" || systemdWants(ctx, s.program)) }
+	seen.installed = alive || configured || supervised()
 	p.probes[s.name] = seen
 }
 
@@ -107,12 +109,13 @@ func systemdWants(ctx context.Context, unit string) bool {
 // dialled only if it could be running unseen.
 func (p *prober) endpointOf(s *service) (e endpoint) {
 	var command process
+	mayRunUnseen := s.Address != "" || s.Restart != "" && s.quorum
 	switch running := p.processes.of(s.program); {
 	case len(running) > 0:
 		command = running[0]
 	case s.manifest != nil:
 		command.args = s.manifest.Args
-	case s.program == "" || s.Address == "" && (s.Restart == "" || !s.quorum):
+	case s.program == "" || !mayRunUnseen:
 		return endpoint{address: s.Address}
 	}
 	own, scheme, path := hostOf(p.assignment.Node, p.assignment.IPs), "https", "/healthz"

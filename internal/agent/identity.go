@@ -95,7 +95,8 @@ func (a *Agent) connect(ctx context.Context) error {
 		return err
 	}
 	identity := a.identityFiles().load()
-	if a.link.Client != nil && identity != nil && identity.equal(a.link.identity) && bytes.Equal(trust, a.link.trust) {
+	sameIdentity := identity != nil && identity.equal(a.link.identity)
+	if a.link.Client != nil && sameIdentity && bytes.Equal(trust, a.link.trust) {
 		return nil
 	}
 	c, err := a.dial(trust, "", identity)

@@ -67,7 +67,8 @@ func (a *Agent) Install(ctx context.Context, in Installation) error {
 	paths := strings.NewReplacer(shippedBin+"caserver", self, kubeadm.StandardDir, a.options.Dir)
 	units := map[string]string{agentUnit: paths.Replace(deployments.AgentUnit)}
 	asPod := file{path: filepath.Join(a.options.Dir, "manifests/kube-signer.yaml")}.exists()
-	if in.SignerUnit && !asPod && a.options.Layout == LayoutKubeadm && slices.Contains(a.assignment.Roles, openapi.ControlPlane) {
+	controlPlane := a.options.Layout == LayoutKubeadm && slices.Contains(a.assignment.Roles, openapi.ControlPlane)
+	if in.SignerUnit && !asPod && controlPlane {
 		signer, err := findSigner(self)
 		if err != nil {
 			return err

@@ -78,7 +78,9 @@ func (w *writer) replaceSignerToken(ctx context.Context, kept file) error {
 func (s *signerSetup) grantRights(ctx context.Context, p *plan, api *probeResult, log *slog.Logger) {
 	const step = "creating kube-signer's RBAC objects"
 	signer, admin := p.leaf(kubeSignerLeaf.Profile), p.leaf("admin")
-	if signer == nil || signer.kubeconfig == nil || admin == nil || api == nil || !api.healthy {
+	hasCredentials := signer != nil && signer.kubeconfig != nil && admin != nil
+	apiServerUp := api != nil && api.healthy
+	if !hasCredentials || !apiServerUp {
 		return
 	}
 	running := p.processes.of("kube-apiserver").ids()

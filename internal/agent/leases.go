@@ -47,7 +47,8 @@ func (r *restarter) requestLease(ctx context.Context, name string) (*openapi.Lea
 	// The node may have kept the lease for hours, for a program that did not come back.
 	request := openapi.LeaseRequest{Service: name, Recheck: true}
 	lease, err := r.client.PostLease(ctx, r.state.Cluster, r.state.Node, request)
-	if s := r.service(name); err == nil && !lease.Granted && lease.Holder == r.state.Node && s != nil {
+	awaitsPeers := err == nil && !lease.Granted && lease.Holder == r.state.Node
+	if s := r.service(name); awaitsPeers && s != nil {
 		unproven := slices.DeleteFunc(slices.Clone(r.assignment.Peers), func(peer openapi.Peer) bool { return !slices.Contains(lease.WaitingFor, peer.Name) })
 		healthy := r.prober.probePeers(ctx, s, r.prober.endpointOf(s), unproven)
 		if request.SeenHealthy = slices.Sorted(maps.Keys(healthy)); len(healthy) > 0 {
@@ -68,7 +69,9 @@ func (r *restarter) releaseLeases(ctx context.Context) {
 	// After a failure that has left everything healthy, the others need not wait for the next attempt.
 	intact := !slices.ContainsFunc(r.services, func(s *service) bool { return r.seen(s).installed && !r.seen(s).healthy })
 	for _, s := range r.services {
-		if pending := r.record(s).Restart; intact && pending != nil && pending.At.IsZero() && r.backoffs[restartStep(s)] != nil {
+		pending := r.record(s).Restart
+		notStarted := pending != nil && pending.At.IsZero()
+		if intact && notStarted && r.backoffs[restartStep(s)] != nil {
 			pending.Leases = nil
 		}
 	}

@@ -85,9 +85,11 @@ func (l *managedLeaf) matchesProfile() bool {
 	}
 	ttl, _ := duration.Parse(l.TTL)
 	backdated := leaf.NotAfter.Sub(leaf.NotBefore) - ttl
-	return leaf.Subject.CommonName == l.Subject.CommonName && sameSet(leaf.Subject.Organization, l.Subject.Organizations) &&
-		sameSet(leaf.DNSNames, l.DNSNames) && sameSet(ips, l.IPs) && sameSet(usages, l.Usages) &&
-		backdated >= 0 && backdated <= 5*time.Minute
+	sameSubject := leaf.Subject.CommonName == l.Subject.CommonName && sameSet(leaf.Subject.Organization, l.Subject.Organizations)
+	sameNames := sameSet(leaf.DNSNames, l.DNSNames) && sameSet(ips, l.IPs)
+	sameLifetime := backdated >= 0 && backdated <= 5*time.Minute
+	sameIdentity := sameSubject && sameNames
+	return sameIdentity && sameSet(usages, l.Usages) && sameLifetime
 }
 
 func sameSet[T ~string](a, b []T) bool {

@@ -57,8 +57,9 @@ func (a *Agent) runPass(ctx context.Context, m mode) (*result, error) {
 
 func (a *Agent) converge(ctx context.Context, m mode, res *result, assignmentChanged bool) error {
 	heartbeatDue := a.reporter.due(res.now, a.pace())
+	reportRequired := heartbeatDue || a.assignment.HealthWanted
 	// Probing costs more than all the rest, so an idle pass relies on the last probes.
-	probe := assignmentChanged || a.unsettled || a.assignment.HealthWanted || heartbeatDue
+	probe := assignmentChanged || a.unsettled || reportRequired
 	a.unsettled = true
 	fail := func(err error) error {
 		return errors.Join(err, a.reporter.sendFailure(ctx, a.link.Client, a.state, res.now, err))
@@ -109,6 +110,7 @@ func (a *Agent) converge(ctx context.Context, m mode, res *result, assignmentCha
 		return nil
 	}
 	report := (&reportBuilder{p, a.probes}).build(m, a.link.trust)
-	wanted := heartbeatDue || a.assignment.HealthWanted || assignmentChanged && p.rotating()
+	rotationMoved := assignmentChanged && p.rotating()
+	wanted := heartbeatDue || a.assignment.HealthWanted || rotationMoved
 	return a.reporter.send(ctx, a.link.Client, a.state, res.now, report, wanted)
 }

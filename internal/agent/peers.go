@@ -19,7 +19,8 @@ func (p *prober) probePeers(ctx context.Context, s *service, e endpoint, peers [
 	each(peers, func(peer openapi.Peer) {
 		host := hostOf(peer.Name, peer.IPs)
 		seen := p.probe(ctx, s, e.at(host))
-		if seen.healthy && l.ca.issued(seen.leaf) && seen.leaf.VerifyHostname(host) == nil && serialOf(seen.leaf) != l.current.serial() {
+		verified := seen.healthy && l.ca.issued(seen.leaf) && seen.leaf.VerifyHostname(host) == nil
+		if verified && serialOf(seen.leaf) != l.current.serial() {
 			mu.Lock()
 			defer mu.Unlock()
 			healthy[peer.Name] = seen

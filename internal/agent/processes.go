@@ -179,7 +179,9 @@ func kubeletSettings(root string, p process) (flags []string) {
 // readSettings reads only a plain file of modest size. Any pod can run a program by one of the names that the agent
 // looks for, and point it at a pipe or at a file with no end.
 func readSettings(path string) []byte {
-	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 || info.Size() > maxConfigSize {
+	info, err := os.Stat(path)
+	regular := err == nil && info.Mode().IsRegular()
+	if !regular || info.Size() == 0 || info.Size() > maxConfigSize {
 		return nil
 	}
 	return file{path: path}.read()

@@ -37,6 +37,12 @@ func (w *writer) due(l *managedLeaf) *renewal {
 	}
 	last := w.state.Issued[l.Name]
 	ours := last.Serial == l.current.serial()
+	profileChanged := func() bool {
+		if ours {
+			return last.Terms != l.terms()
+		}
+		return !l.matchesProfile()
+	}
 	switch {
 	case l.current == nil:
 		return because("there was none", true)
@@ -48,7 +54,7 @@ func (w *writer) due(l *managedLeaf) *renewal {
 		return because("a new key was asked for", true)
 	case ours && last.CA != l.ca.fingerprint():
 		return because("its CA was renewed", false)
-	case !l.selfRenewing && (ours && last.Terms != l.terms() || !ours && !l.matchesProfile()):
+	case !l.selfRenewing && profileChanged():
 		return because("its names or its profile changed", false)
 	case !w.now.Before(l.renewalTime(last)):
 		return because("it was due", false)

@@ -147,7 +147,7 @@ func (r *restarter) compare(s *service) {
 	record, want, seen := r.record(s), r.viewOf(s), r.seen(s)
 	// A program that exited over an expired certificate is restarted at once, without its crash backoff.
 	l := r.leaf(s.serves)
-	replacedExpired := l != nil && l.replacedExpired && s.program != "" && len(r.processes.of(s.program)) == 0
+	replacedExpired := l != nil && l.replacedExpired && r.hasNoProcess(s)
 	if replacedExpired || !record.Loaded.has(want, s.watches...) {
 		r.need(s)
 		return
@@ -226,6 +226,7 @@ func (r *restarter) shouldRetry(s *service) bool {
 func (r *restarter) checkRecovered(s *service) error {
 	made, running, seen, now := r.record(s).Restart, r.processes.of(s.program), r.seen(s), r.options.Now()
 	young := func(p process) bool { return now.Sub(p.started) < stableAfter }
+	leasedAPIServer := s.name == apiServerService && len(made.Leases) > 0
 	switch {
 	case !seen.healthy:
 		return seen.cause
@@ -233,7 +234,7 @@ func (r *restarter) checkRecovered(s *service) error {
 		return errors.New("no new process has taken the place of the old")
 	case slices.ContainsFunc(running, young):
 		return errors.New("its process has only just started")
-	case s.name == apiServerService && len(made.Leases) > 0 && r.reload && now.Sub(seen.since) < balancerGrace:
+	case leasedAPIServer && r.reload && now.Sub(seen.since) < balancerGrace:
 		return errors.New("it has only just become ready")
 	}
 	return nil
@@ -255,16 +256,24 @@ func (r *restarter) settle(s *service) {
 	}
 }
 
+// hasNoProcess reports whether a service is one of kubeadm's programs and is not running.
+func (r *restarter) hasNoProcess(s *service) bool {
+	return s.program != "" && len(r.processes.of(s.program)) == 0
+}
+
 // isDown reports whether a service is already unavailable, so that restarting it interrupts nothing.
 func (r *restarter) isDown(s *service) bool {
 	record, seen := r.record(s), r.seen(s)
-	absent := s.program != "" && len(r.processes.of(s.program)) == 0
+	neverLoaded := record.Loaded.empty()
+	neverServed := seen.leaf == nil && neverLoaded
+	portClosed := seen.refused || !seen.probed
+	stoppedListening := record.SeenHealthy && seen.refused
 	switch {
 	case seen.healthy && seen.probed:
 		return false
-	case absent && (seen.refused || !seen.probed || seen.leaf == nil && record.Loaded.empty()):
+	case r.hasNoProcess(s) && (portClosed || neverServed):
 		return true
-	case s.program == "" && (record.Loaded.empty() || record.SeenHealthy && seen.refused):
+	case s.program == "" && (neverLoaded || stoppedListening):
 		return true
 	}
 	return record.SeenHealthy && !seen.healthy && r.now.Sub(seen.since) >= downAfter

@@ -143,8 +143,9 @@ func (p *plan) planServices() {
 func usesCAForServers(p process) bool {
 	return slices.ContainsFunc(p.args, func(arg string) bool {
 		flag, value, _ := strings.Cut(arg, "=")
-		return strings.HasPrefix(flag, "--") && strings.Contains(flag, "config") ||
-			flag != "--client-ca-file" && strings.HasSuffix(flag+value, kubeadm.CAByName(kubeadm.KubernetesCA).CertificatePath())
+		namesConfig := strings.HasPrefix(flag, "--") && strings.Contains(flag, "config")
+		namesCA := flag != "--client-ca-file" && strings.HasSuffix(flag+value, kubeadm.CAByName(kubeadm.KubernetesCA).CertificatePath())
+		return namesConfig || namesCA
 	})
 }
 
@@ -185,8 +186,14 @@ func (p *plan) manifestPath(s *service) string { return p.path("manifests/" + s.
 
 // isPod reports whether the agent restarts the service through the container runtime.
 func (s *service) isPod() bool {
-	return s != nil && s.Restart == "" && s.Reload == "" && (s.manifest != nil || s.manifestErr != nil)
+	if s == nil {
+		return false
+	}
+	return s.Restart == "" && s.Reload == "" && s.hasManifest()
 }
+
+// hasManifest reports whether the service has a static pod's manifest, readable or not.
+func (s *service) hasManifest() bool { return s.manifest != nil || s.manifestErr != nil }
 
 // dependents lists the static pods that cannot run while a service is down, and so are restarted with it: an API
 // server whose only etcd member is the node's own, and the programs that would lose their leader election without

@@ -77,7 +77,8 @@ const resetGrace = 10 * time.Second
 // reach the marker.
 func (p *plan) mayBeMidReset() bool {
 	missing := func(l *managedLeaf) bool {
-		return !l.TokenOnly && (l.current == nil || len(l.ca.stores) > 0 && l.ca.onDisk == nil)
+		caMissing := len(l.ca.stores) > 0 && l.ca.onDisk == nil
+		return !l.TokenOnly && (l.current == nil || caMissing)
 	}
 	return p.state.Joined && len(p.processes.of(kubeletProgram)) == 0 && slices.ContainsFunc(p.leaves, missing)
 }

@@ -64,7 +64,9 @@ func (c *kubeconfigCmd) Run(ctx context.Context, a *app, api *client.Client) err
 
 // checkReplaceable keeps --out ~/.kube/config from erasing a person's other clusters.
 func (c *kubeconfigCmd) checkReplaceable(a *app, config *kubeadm.Kubeconfig) error {
-	if info, err := os.Stat(c.Out); c.Force || err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
+	info, err := os.Stat(c.Out)
+	hasContent := err == nil && info.Mode().IsRegular() && info.Size() > 0
+	if c.Force || !hasContent {
 		return nil
 	}
 	data, _ := a.readInput(c.Out, maxInput)

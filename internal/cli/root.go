@@ -96,7 +96,8 @@ func Main() int {
 // namesOutputFile reports whether a command line uses -o or -out as curl and openssl do.
 func namesOutputFile(args []string) bool {
 	i := slices.IndexFunc(args, func(arg string) bool { return arg == "-o" || arg == "-out" || arg == "--output" })
-	return i >= 0 && i+1 < len(args) && args[i+1] != "json" && args[i+1] != "table"
+	hasValue := i >= 0 && i+1 < len(args)
+	return hasValue && args[i+1] != "json" && args[i+1] != "table"
 }
 
 // Run runs one command line and returns its exit code.

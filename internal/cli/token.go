@@ -53,10 +53,11 @@ func (tokenCreateCmd) Help() string {
 }
 
 func (c *tokenCreateCmd) Run(ctx context.Context, a *app, api *client.Client) error {
+	namesNodes := c.Node != "" || len(c.NodeRole) > 0
 	switch enroll := strings.EqualFold(string(c.Role), string(openapi.RoleEnroll)); {
 	case c.Snippet && !enroll:
 		return errors.New("only an enroll token has a --snippet")
-	case enroll && (c.Cluster == "" || c.Node == "" && len(c.NodeRole) == 0):
+	case enroll && (c.Cluster == "" || !namesNodes):
 		return errors.New("an enroll token needs --cluster, and either --node for a registered node or --node-role for a group of new ones")
 	}
 	out, err := a.openOutput(c.Out, privateMode)

@@ -28,7 +28,9 @@ func count(n int, noun string) string {
 
 // sentence gives a capital to a problem's detail, which is written to follow its code. The name of a field stays as it is.
 func sentence(text string) string {
-	if first, _, _ := strings.Cut(text, " "); first == "" || text[0] < 'a' || text[0] > 'z' || strings.Contains(first, "_") {
+	first, _, _ := strings.Cut(text, " ")
+	startsLower := first != "" && text[0] >= 'a' && text[0] <= 'z'
+	if !startsLower || strings.Contains(first, "_") {
 		return text
 	}
 	return strings.ToUpper(text[:1]) + text[1:]

@@ -236,7 +236,8 @@ func (a *Adoption) knowsEtcd() bool {
 
 // isDerived reports whether the service gives a name to every API server without being told.
 func (a *Adoption) isDerived(host string) bool {
-	return host == hostOf(a.Cluster.Endpoint) || slices.Contains(serviceNames, host) || host == servicePrefix+a.Cluster.DNSDomain ||
+	isServiceName := slices.Contains(serviceNames, host) || host == servicePrefix+a.Cluster.DNSDomain
+	return host == hostOf(a.Cluster.Endpoint) || isServiceName ||
 		slices.ContainsFunc(a.Cluster.ServiceCIDRs, func(cidr string) bool { return serviceAddress(cidr) == host })
 }
 

@@ -210,7 +210,8 @@ func (c *checker) isStaleSuperAdmin(t *Tree, leaf Leaf, held *credential) bool {
 		return false
 	}
 	ca := t.cas[leaf.CA]
-	return c.Now.After(held.certificate().NotAfter) || ca != nil && len(ca.chain) > 0 && !pki.SignedBy(held.certificate(), ca.chain[0])
+	caReplaced := ca != nil && len(ca.chain) > 0 && !pki.SignedBy(held.certificate(), ca.chain[0])
+	return c.Now.After(held.certificate().NotAfter) || caReplaced
 }
 
 // pathTo returns the certificates above a leaf up to one of the CAs, or nil. It prefers the shortest path,

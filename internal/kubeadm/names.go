@@ -136,7 +136,8 @@ func serviceAddress(cidr string) string {
 // mayBeServiceAddress reports whether host can be the first address of a range of 16 or more, and is not known to be something else.
 func (t *Tree) mayBeServiceAddress(host string) bool {
 	ip, err := netip.ParseAddr(host)
-	return err == nil && ip.As16()[15]%16 == 1 && !ip.IsLoopback() && host != t.dialled(t.endpointProfile()) && !slices.Contains(t.ownAddresses(), host)
+	firstOfRange := err == nil && ip.As16()[15]%16 == 1 && !ip.IsLoopback()
+	return firstOfRange && host != t.dialled(t.endpointProfile()) && !slices.Contains(t.ownAddresses(), host)
 }
 
 // A need is a name that a certificate must have, and who dials it.

@@ -46,7 +46,8 @@ func (c *checker) checkAccepted(t *Tree, ca CA, bundles []*credential) {
 	for _, bundle := range slices.DeleteFunc(slices.Clone(bundles), own.sameChain) {
 		for _, leaf := range Leaves {
 			held := t.leaves[leaf.Profile]
-			if leaf.CA == ca.Name && held.certificate() != nil && !c.isStaleSuperAdmin(t, leaf, held) && pathTo(held.chain, own.chain) != nil && pathTo(held.chain, bundle.chain) == nil {
+			inUse := leaf.CA == ca.Name && held.certificate() != nil && !c.isStaleSuperAdmin(t, leaf, held)
+			if inUse && pathTo(held.chain, own.chain) != nil && pathTo(held.chain, bundle.chain) == nil {
 				c.add(fault(WrongCA, bundle.path, "it lacks the CA that signed %s, so these nodes refuse each other", held.path))
 				break
 			}
@@ -108,7 +109,9 @@ func (c *checker) neededByOthers(t *Tree, profile string) (list []need) {
 		}
 		// A host that is not one node's address is a load balancer, which may pick any API server.
 		via := other.endpointProfile()
-		if host := other.dialled(via); host != "" && !isLocalhost(host) && (!slices.Contains(direct, host) || slices.Contains(t.ownAddresses(), host)) {
+		host := other.dialled(via)
+		remote := host != "" && !isLocalhost(host)
+		if remote && (!slices.Contains(direct, host) || slices.Contains(t.ownAddresses(), host)) {
 			list = append(list, need{host, other.leaves[via].path + " dials"})
 		}
 	}

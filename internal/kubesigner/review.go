@@ -100,8 +100,9 @@ func review(r *request) *reason {
 		return nil
 	}
 
-	if len(csr.CommonNames) != 1 || !strings.HasPrefix(csr.CommonNames[0], nodePrefix) || csr.CommonNames[0] == nodePrefix ||
-		!slices.Equal(csr.Organizations, []string{nodeGroup}) {
+	namesNode := len(csr.CommonNames) == 1 && strings.HasPrefix(csr.CommonNames[0], nodePrefix) &&
+		csr.CommonNames[0] != nodePrefix
+	if !namesNode || !slices.Equal(csr.Organizations, []string{nodeGroup}) {
 		return because("SubjectNotAllowed", "%s signs only the subject O=%s, CN=%sNAME. Make the request again with that subject.", r.Spec.SignerName, nodeGroup, nodePrefix)
 	}
 	hosts, others := len(csr.DNSNames)+len(csr.IPs), len(csr.URIs)+len(csr.OtherNames)

@@ -59,7 +59,8 @@ func normaliseHost(name string) (string, error) {
 	}
 	var last string
 	for label := range strings.SplitSeq(name, ".") {
-		if label == "" || len(label) > 63 || label[0] == '-' || label[len(label)-1] == '-' {
+		badLength := label == "" || len(label) > 63
+		if badLength || label[0] == '-' || label[len(label)-1] == '-' {
 			return "", errors.New("each label has 1 to 63 characters, and no hyphen at either end")
 		}
 		last = label
