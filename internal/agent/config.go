@@ -140,7 +140,7 @@ func (c *Config) normalise(dir string) error {
 		output := &c.Certificates[i]
 		err := output.normalise(dir)
 		if err == nil {
-			err = output.claimPaths(writers)
+			err = output.reservePaths(writers)
 		}
 		if err == nil {
 			err = c.attach(output)
@@ -221,16 +221,18 @@ func (o *Output) normalise(dir string) error {
 	return nil
 }
 
-// claimPaths refuses two uses of one file, which would overwrite each other for ever. Outputs may share trust and a password.
-func (o *Output) claimPaths(writers map[string]string) error {
-	claims := [][2]string{{o.Key, "key of " + o.Profile}, {o.Keystore, "keystore of " + o.Profile}}
+// reservePaths records the output's files in writers, and refuses two uses of one file, which would overwrite each
+// other at every pass. Outputs may share trust files and a password file.
+func (o *Output) reservePaths(writers map[string]string) error {
+	uses := [][2]string{{o.Key, "key of " + o.Profile}, {o.Keystore, "keystore of " + o.Profile}}
 	if o.Certificate != o.Key {
-		claims = append(claims, [2]string{o.Certificate, "certificate of " + o.Profile})
+		uses = append(uses, [2]string{o.Certificate, "certificate of " + o.Profile})
 	}
-	exclusive := len(claims)
-	for i, claim := range append(claims, [][2]string{{o.CA, "ca"}, {o.CRL, "crl"}, {o.Truststore, "truststore"}, {o.PasswordFile, "password_file"}}...) {
-		path, use := claim[0], claim[1]
-		if other, taken := writers[path]; taken && path != "" && (i < exclusive || other != use) {
+	exclusive := len(uses)
+	for i, entry := range append(uses, [][2]string{{o.CA, "ca"}, {o.CRL, "crl"}, {o.Truststore, "truststore"}, {o.PasswordFile, "password_file"}}...) {
+		path, use := entry[0], entry[1]
+		shareable := i >= exclusive && writers[path] == use
+		if other, taken := writers[path]; taken && path != "" && !shareable {
 			return fmt.Errorf("%s is both the %s and the %s; give each its own file", path, other, use)
 		}
 		writers[path] = use
@@ -248,7 +250,8 @@ func (o *Output) password() (string, error) {
 		return "", fmt.Errorf("password_file: %w", err)
 	}
 	password := strings.TrimRight(pki.Text(data), "\r\n")
-	if len(password) < minPassword || len(password) > 1024 || strings.ContainsFunc(password, func(r rune) bool { return r < ' ' || r > '~' }) {
+	unprintable := strings.ContainsFunc(password, func(r rune) bool { return r < ' ' || r > '~' })
+	if len(password) < minPassword || len(password) > 1024 || unprintable {
 		return "", fmt.Errorf("%s must hold one line of %d to 1024 printable ASCII characters, as Java needs", o.PasswordFile, minPassword)
 	}
 	return password, nil
@@ -269,7 +272,8 @@ func (o *Output) lookUpOwner() (*owner, error) {
 	}
 	u, userErr := strconv.ParseUint(uid, 10, 31)
 	g, groupErr := strconv.ParseUint(gid, 10, 31)
-	if userErr != nil || groupErr != nil || shared && groupName == "" {
+	emptyGroup := shared && groupName == ""
+	if userErr != nil || groupErr != nil || emptyGroup {
 		return nil, fmt.Errorf("owner %.64q is unknown on this machine; give USER or USER:GROUP, by name or number", o.Owner)
 	}
 	return &owner{int(u), int(g), shared}, nil

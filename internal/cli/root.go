@@ -31,7 +31,7 @@ type root struct {
 	MasterKey    masterKeyCmd    `cmd:"" group:"Run:" help:"Rotate the key that seals the CA keys."`
 
 	Cluster clusterCmd `cmd:"" group:"Describe:" help:"Create, adopt and change clusters."`
-	Node    nodeCmd    `cmd:"" group:"Describe:" help:"Register nodes, and cut them off."`
+	Node    nodeCmd    `cmd:"" group:"Describe:" help:"Register nodes, and revoke them."`
 	Profile profileCmd `cmd:"" group:"Describe:" help:"Say what certificates look like and who may hold them."`
 	Token   tokenCmd   `cmd:"" group:"Describe:" help:"Create and revoke credentials for this service."`
 
@@ -96,7 +96,8 @@ func Main() int {
 // namesOutputFile reports whether a command line uses -o or -out as curl and openssl do.
 func namesOutputFile(args []string) bool {
 	i := slices.IndexFunc(args, func(arg string) bool { return arg == "-o" || arg == "-out" || arg == "--output" })
-	return i >= 0 && i+1 < len(args) && args[i+1] != "json" && args[i+1] != "table"
+	hasValue := i >= 0 && i+1 < len(args)
+	return hasValue && args[i+1] != "json" && args[i+1] != "table"
 }
 
 // Run runs one command line and returns its exit code.

@@ -100,8 +100,9 @@ func review(r *request) *reason {
 		return nil
 	}
 
-	if len(csr.CommonNames) != 1 || !strings.HasPrefix(csr.CommonNames[0], nodePrefix) || csr.CommonNames[0] == nodePrefix ||
-		!slices.Equal(csr.Organizations, []string{nodeGroup}) {
+	namesNode := len(csr.CommonNames) == 1 && strings.HasPrefix(csr.CommonNames[0], nodePrefix) &&
+		csr.CommonNames[0] != nodePrefix
+	if !namesNode || !slices.Equal(csr.Organizations, []string{nodeGroup}) {
 		return because("SubjectNotAllowed", "%s signs only the subject O=%s, CN=%sNAME. Make the request again with that subject.", r.Spec.SignerName, nodeGroup, nodePrefix)
 	}
 	hosts, others := len(csr.DNSNames)+len(csr.IPs), len(csr.URIs)+len(csr.OtherNames)
@@ -141,8 +142,8 @@ func signRequest(r *request) openapi.SignRequest {
 	return body
 }
 
-// setupCodes are about the signer's token, its settings or the service's state. They would meet every request
-// alike, and an operator can mend them, whereas a Failed condition is for ever.
+// setupCodes are errors about the signer's token, its settings or the service's state. They affect every request and an
+// operator can fix them, so they must not set a Failed condition, which is permanent.
 var setupCodes = []problem.Code{
 	problem.Unauthenticated, problem.Forbidden, problem.NotFound, problem.BadRequest, problem.CAUnusable, problem.QueueFull, "unexpected_reply",
 }
