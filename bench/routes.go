@@ -86,7 +86,7 @@ func (t *tour) walkNodes() {
 	t.time("sa.key")(own.GetServiceAccountKey(ctx, mainCluster))
 	t.time("revoke a node")(t.RevokeNode(ctx, mainCluster, name, openapi.RevokeRequest{}))
 	t.time("readmit a node")(t.ReadmitNode(ctx, mainCluster, name))
-	t.time("delete a node")(nil, t.DeleteNode(ctx, mainCluster, name))
+	t.time("delete a node")(nil, t.DeleteNode(ctx, mainCluster, name, openapi.DeleteNodeParams{}))
 }
 
 func (t *tour) walkTokens() {
@@ -97,7 +97,7 @@ func (t *tour) walkTokens() {
 	t.time("renew a token, on a new connection")(signer.RenewToken(ctx))
 	t.time("list tokens")(t.ListTokens(ctx, openapi.ListTokensParams{}))
 	t.time("list a cluster's tokens")(t.ListTokens(ctx, openapi.ListTokensParams{Cluster: mainCluster}))
-	t.time("revoke a token")(nil, t.DeleteToken(ctx, token.ID))
+	t.time("revoke a token")(t.DeleteToken(ctx, token.ID, openapi.DeleteTokenParams{}))
 }
 
 // queueRequests makes two requests that wait for approval, under a new profile.

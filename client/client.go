@@ -28,7 +28,7 @@ const maxReplyBytes = 128 << 20
 type Config struct {
 	// URL is the service's HTTPS address.
 	URL string
-	// Token is sent as a bearer token. It takes precedence over Certificate.
+	// Token is sent as a bearer token. It takes precedence over Certificate, which only a node's enrolment token goes with.
 	Token string
 	// Trust holds the CAs that verify the service. Nil means the system's.
 	Trust *x509.CertPool
@@ -36,6 +36,8 @@ type Config struct {
 	Certificate *tls.Certificate
 	// Now is the clock by which the service's certificate is judged. Nil means the system's.
 	Now func() time.Time
+	// OnWarning, unless nil, is told each warning that comes with an answer that has no body to hold it.
+	OnWarning func(string)
 	// Wrap, unless nil, puts a layer around the transport, as for tracing.
 	Wrap func(http.RoundTripper) http.RoundTripper
 }
@@ -44,6 +46,7 @@ type Config struct {
 type Client struct {
 	base      string
 	token     string
+	onWarning func(string)
 	http      *http.Client
 	transport *http.Transport
 }
@@ -70,6 +73,7 @@ func New(config Config) (*Client, error) {
 	}
 	return &Client{
 		transport: transport,
+		onWarning: config.OnWarning,
 		base:      strings.TrimRight(base.String(), "/"),
 		token:     strings.TrimSpace(config.Token),
 		http: &http.Client{
@@ -161,8 +165,16 @@ func (c *Client) do(ctx context.Context, r request) ([]byte, error) {
 		return nil, fmt.Errorf("reading the reply to %s %s: %w", r.method, r.path, err)
 	}
 	if resp.StatusCode/100 == 2 {
+		for _, warning := range resp.Header.Values("Caserver-Warning") {
+			if c.onWarning != nil {
+				c.onWarning(warning)
+			}
+		}
 		if r.etag != nil {
 			*r.etag = resp.Header.Get("ETag")
+		}
+		if resp.StatusCode == http.StatusNoContent {
+			return nil, nil
 		}
 		return reply, nil
 	}
@@ -174,11 +186,15 @@ func (c *Client) do(ctx context.Context, r request) ([]byte, error) {
 	return nil, problem
 }
 
+// decode gives the zero value for an answer with no content.
 func decode[T any](reply []byte, err error) (*T, error) {
 	if err != nil {
 		return nil, err
 	}
 	value := new(T)
+	if reply == nil {
+		return value, nil
+	}
 	if err := json.Unmarshal(reply, value); err != nil {
 		return nil, fmt.Errorf("the reply is not caserver's JSON; check the URL: %w", err)
 	}

@@ -230,8 +230,9 @@ func (c *Client) ListNodes(ctx context.Context, cluster string, params ListNodes
 }
 
 // DeleteNode calls DELETE /v1/clusters/{cluster}/nodes/{node}. Delete a node, revoking its certificates and tokens.
-func (c *Client) DeleteNode(ctx context.Context, cluster string, node string) error {
+func (c *Client) DeleteNode(ctx context.Context, cluster string, node string, params DeleteNodeParams) error {
 	r := request{method: "DELETE", path: expand("/v1/clusters/{cluster}/nodes/{node}", cluster, node)}
+	addQuery(&r, "confirm", params.Confirm)
 	_, err := c.do(ctx, r)
 	return err
 }
@@ -411,10 +412,11 @@ func (c *Client) RenewToken(ctx context.Context) (*Token, error) {
 }
 
 // DeleteToken calls DELETE /v1/tokens/{id}. Revoke a token.
-func (c *Client) DeleteToken(ctx context.Context, id string) error {
+func (c *Client) DeleteToken(ctx context.Context, id string, params DeleteTokenParams) (*Revocation, error) {
 	r := request{method: "DELETE", path: expand("/v1/tokens/{id}", id)}
-	_, err := c.do(ctx, r)
-	return err
+	addQuery(&r, "compromised", params.Compromised)
+	addQuery(&r, "dry_run", params.DryRun)
+	return decode[Revocation](c.do(ctx, r))
 }
 
 // GetTrust calls GET /v1/trust.pem. The CAs that verify this service's HTTPS certificate.

@@ -534,7 +534,10 @@ type Certificate struct {
 	NotBefore  time.Time `json:"not_before"`
 
 	// OnBehalfOf The Kubernetes requester.
-	OnBehalfOf       string           `json:"on_behalf_of,omitempty,omitzero"`
+	OnBehalfOf string `json:"on_behalf_of,omitempty,omitzero"`
+
+	// Parent The serial of the certificate with which it was obtained, if any. A token is named by `requester`.
+	Parent           string           `json:"parent,omitempty,omitzero"`
 	Profile          string           `json:"profile"`
 	Requester        string           `json:"requester"`
 	RevocationReason string           `json:"revocation_reason,omitempty,omitzero"`
@@ -767,8 +770,10 @@ type LeaseRequest struct {
 
 // Node defines model for Node.
 type Node struct {
-	CreatedAt time.Time `json:"created_at"`
-	CutOff    bool      `json:"cut_off"`
+	// CertificatesRevoked In the answer to a PUT: the serials that the record no longer grants, and that it revoked.
+	CertificatesRevoked []string  `json:"certificates_revoked,omitempty,omitzero"`
+	CreatedAt           time.Time `json:"created_at"`
+	CutOff              bool      `json:"cut_off"`
 
 	// DNSNames The node's name and then its others.
 	DNSNames   []string  `json:"dns_names"`
@@ -782,6 +787,9 @@ type Node struct {
 
 	// ShortNames Short forms that its certificates also carry.
 	ShortNames []string `json:"short_names,omitempty,omitzero"`
+
+	// Warnings In the answer to a PUT: what the node still has of what was taken away.
+	Warnings []string `json:"warnings,omitempty,omitzero"`
 }
 
 // NodeAdmission defines model for NodeAdmission.
@@ -999,8 +1007,17 @@ type Restart struct {
 type Revocation struct {
 	AlreadyRevoked int `json:"already_revoked"`
 
+	// Certificates The first 1,000 of `revoked`.
+	Certificates []RevokedCertificate `json:"certificates,omitempty,omitzero"`
+
+	// DryRun Nothing was changed, and the rest says what would be.
+	DryRun bool `json:"dry_run,omitempty,omitzero"`
+
 	// Revoked The serials that this call revoked.
-	Revoked       []string `json:"revoked"`
+	Revoked []string `json:"revoked"`
+
+	// Tokens The IDs of the tokens that this call revoked.
+	Tokens        []string `json:"tokens,omitempty,omitzero"`
 	TokensRevoked int      `json:"tokens_revoked,omitempty,omitzero"`
 
 	// Warnings Who will not honour the revocation, and what does help.
@@ -1009,6 +1026,9 @@ type Revocation struct {
 
 // RevokeRequest defines model for RevokeRequest.
 type RevokeRequest struct {
+	// DryRun List what would end, and change nothing.
+	DryRun bool `json:"dry_run,omitempty,omitzero"`
+
 	// Reason `unspecified` (the default), `keyCompromise`, `affiliationChanged`, `superseded`, `cessationOfOperation` or `privilegeWithdrawn`.
 	Reason string `json:"reason,omitempty,omitzero"`
 }
@@ -1020,7 +1040,10 @@ type RevokeSelection struct {
 
 	// Cluster Needed with `holder`.
 	Cluster string `json:"cluster,omitempty,omitzero"`
-	Holder  string `json:"holder,omitempty,omitzero"`
+
+	// DryRun List what would end, and change nothing.
+	DryRun bool   `json:"dry_run,omitempty,omitzero"`
+	Holder string `json:"holder,omitempty,omitzero"`
 
 	// Key A public key, certificate or CSR as PEM, or `key_sha256`.
 	Key string `json:"key,omitempty,omitzero"`
@@ -1028,6 +1051,14 @@ type RevokeSelection struct {
 	// Profile Narrows `holder`.
 	Profile string `json:"profile,omitempty,omitzero"`
 	Reason  string `json:"reason,omitempty,omitzero"`
+}
+
+// RevokedCertificate defines model for RevokedCertificate.
+type RevokedCertificate struct {
+	Cluster string `json:"cluster"`
+	Holder  string `json:"holder"`
+	Profile string `json:"profile"`
+	Serial  string `json:"serial"`
 }
 
 // Role `node` and `kubelet` are certificates; the others are tokens.
@@ -1357,6 +1388,12 @@ type ListNodesParams struct {
 	Cursor Cursor `form:"cursor,omitempty" json:"cursor,omitempty,omitzero"`
 }
 
+// DeleteNodeParams defines parameters for DeleteNode.
+type DeleteNodeParams struct {
+	// Confirm The node's name again. A control-plane or etcd node that is in use needs it.
+	Confirm string `form:"confirm,omitempty" json:"confirm,omitempty,omitzero"`
+}
+
 // ListRequestsParams defines parameters for ListRequests.
 type ListRequestsParams struct {
 	// State `pending` (the default), `approved`, `denied`, `expired` or `all`.
@@ -1403,6 +1440,15 @@ type ListTokensParams struct {
 
 	// Cursor The previous page's `next_cursor`.
 	Cursor Cursor `form:"cursor,omitempty" json:"cursor,omitempty,omitzero"`
+}
+
+// DeleteTokenParams defines parameters for DeleteToken.
+type DeleteTokenParams struct {
+	// Compromised Also end every token and certificate that descends from it. The token may have been revoked or have expired already.
+	Compromised bool `form:"compromised,omitempty" json:"compromised,omitempty,omitzero"`
+
+	// DryRun List what would end, and change nothing.
+	DryRun bool `form:"dry_run,omitempty" json:"dry_run,omitempty,omitzero"`
 }
 
 // GetTrustParams defines parameters for GetTrust.

@@ -125,6 +125,8 @@ paths:
     delete:
       operationId: deleteNode
       summary: Delete a node, revoking its certificates and tokens
+      description: Each `Caserver-Warning` header of the answer is a warning that revoking the node would give.
+      parameters: [{name: confirm, in: query, description: The node's name again. A control-plane or etcd node that is in use needs it., schema: {type: string}}]
       responses: {"204": {description: Deleted}, default: {$ref: "#/components/responses/ProblemReply"}}
   /v1/clusters/{cluster}/nodes/{node}/revoke:
     parameters: [{$ref: "#/components/parameters/clusterInPath"}, {$ref: "#/components/parameters/nodeInPath"}]
@@ -440,7 +442,13 @@ paths:
     delete:
       operationId: deleteToken
       summary: Revoke a token
-      responses: {"204": {description: Revoked}, default: {$ref: "#/components/responses/ProblemReply"}}
+      description: |
+        The enrolment tokens that an operator's token made end with it. An enrolment token may revoke itself.
+        With neither parameter the answer is 204, and a `Caserver-Warning` header says what stays valid.
+      parameters:
+        - {name: compromised, in: query, description: "Also end every token and certificate that descends from it. The token may have been revoked or have expired already.", schema: {type: boolean}}
+        - {name: dry_run, in: query, description: "List what would end, and change nothing.", schema: {type: boolean}}
+      responses: {"200": {$ref: "#/components/responses/RevocationReply"}, "204": {description: Revoked}, default: {$ref: "#/components/responses/ProblemReply"}}
   /v1/tokens/self/renew:
     post:
       operationId: renewToken
@@ -670,6 +678,8 @@ components:
         created_at: {type: string, format: date-time}
         reported_at: {type: string, format: date-time}
         report: {allOf: [{$ref: "#/components/schemas/Report"}], x-go-type-skip-optional-pointer: false}
+        certificates_revoked: {type: array, items: {type: string}, description: "In the answer to a PUT: the serials that the record no longer grants, and that it revoked."}
+        warnings: {type: array, items: {type: string}, description: "In the answer to a PUT: what the node still has of what was taken away."}
     NodeAdmission:
       type: object
       properties:
@@ -1076,6 +1086,7 @@ components:
         not_after: {type: string, format: date-time}
         issued_at: {type: string, format: date-time}
         requester: {type: string}
+        parent: {type: string, description: "The serial of the certificate with which it was obtained, if any. A token is named by `requester`."}
         on_behalf_of: {type: string, description: The Kubernetes requester.}
         source: {type: string}
         class: {$ref: "#/components/schemas/Class"}
@@ -1088,6 +1099,7 @@ components:
       type: object
       properties:
         reason: {type: string, description: "`unspecified` (the default), `keyCompromise`, `affiliationChanged`, `superseded`, `cessationOfOperation` or `privilegeWithdrawn`."}
+        dry_run: {type: boolean, description: "List what would end, and change nothing."}
     RevokeSelection:
       type: object
       description: Give one of `certificate`, `holder` and `key`.
@@ -1098,14 +1110,26 @@ components:
         profile: {type: string, description: Narrows `holder`.}
         key: {type: string, description: "A public key, certificate or CSR as PEM, or `key_sha256`."}
         reason: {type: string}
+        dry_run: {type: boolean, description: "List what would end, and change nothing."}
     Revocation:
       type: object
       required: [revoked, already_revoked]
       properties:
         revoked: {type: array, items: {type: string}, description: The serials that this call revoked.}
         already_revoked: {type: integer}
+        certificates: {type: array, items: {$ref: "#/components/schemas/RevokedCertificate"}, description: "The first 1,000 of `revoked`."}
         tokens_revoked: {type: integer}
+        tokens: {type: array, items: {type: string}, description: The IDs of the tokens that this call revoked.}
+        dry_run: {type: boolean, description: "Nothing was changed, and the rest says what would be."}
         warnings: {type: array, items: {type: string}, description: "Who will not honour the revocation, and what does help."}
+    RevokedCertificate:
+      type: object
+      required: [serial, cluster, profile, holder]
+      properties:
+        serial: {type: string}
+        cluster: {type: string}
+        profile: {type: string}
+        holder: {type: string}
     Expiry:
       type: object
       required: [cluster, profile, holder, serial, not_before, not_after]

@@ -33,7 +33,7 @@ func (a *API) RevokeCertificate(w http.ResponseWriter, r *http.Request, serial s
 
 func (a *API) Revoke(w http.ResponseWriter, r *http.Request) {
 	if selection, ok := decode[openapi.RevokeSelection](a, w, r); ok {
-		reply(a, w, r, toRevocation)(a.Revocation.Selection(r.Context(), callerOf(r), revocation.Selection(selection)))
+		reply(a, w, r, toRevocation)(a.Revocation.Selection(r.Context(), callerOf(r), fromSelection(selection)))
 	}
 }
 
@@ -43,7 +43,7 @@ func (a *API) RevokeNode(w http.ResponseWriter, r *http.Request, cluster, node s
 	}
 }
 
-func (a *API) DeleteNode(w http.ResponseWriter, r *http.Request, cluster, node string) {
+func (a *API) DeleteNode(w http.ResponseWriter, r *http.Request, cluster, node string, params openapi.DeleteNodeParams) {
 	a.noContent(w, r, a.Revocation.DeleteNode(r.Context(), callerOf(r).Actor, cluster, node))
 }
 

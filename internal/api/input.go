@@ -7,6 +7,7 @@ import (
 	"caserver/internal/pki"
 	"caserver/internal/policy"
 	"caserver/internal/registry"
+	"caserver/internal/revocation"
 	"caserver/internal/rotation"
 	"caserver/openapi"
 )
@@ -136,4 +137,8 @@ func fromSearch(in openapi.ListCertificatesParams) inventory.Search {
 
 func fromAuditSearch(in openapi.ListAuditParams) inventory.AuditSearch {
 	return inventory.AuditSearch{Cluster: in.Cluster, Actor: in.Actor, Action: in.Action, Since: in.Since, Until: in.Until}
+}
+
+func fromSelection(in openapi.RevokeSelection) revocation.Selection {
+	return revocation.Selection{Certificate: in.Certificate, Cluster: in.Cluster, Holder: in.Holder, Key: in.Key, Profile: in.Profile, Reason: in.Reason}
 }

@@ -117,7 +117,7 @@ type ServerInterface interface {
 	ListNodes(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, params ListNodesParams)
 	// DeleteNode Delete a node, revoking its certificates and tokens
 	// (DELETE /v1/clusters/{cluster}/nodes/{node})
-	DeleteNode(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath)
+	DeleteNode(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath, params DeleteNodeParams)
 	// GetNode Show a node and its last report
 	// (GET /v1/clusters/{cluster}/nodes/{node})
 	GetNode(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath)
@@ -201,7 +201,7 @@ type ServerInterface interface {
 	RenewToken(w http.ResponseWriter, r *http.Request)
 	// DeleteToken Revoke a token
 	// (DELETE /v1/tokens/{id})
-	DeleteToken(w http.ResponseWriter, r *http.Request, id IDInPath)
+	DeleteToken(w http.ResponseWriter, r *http.Request, id IDInPath, params DeleteTokenParams)
 	// GetTrust The CAs that verify this service's HTTPS certificate
 	// (GET /v1/trust.pem)
 	GetTrust(w http.ResponseWriter, r *http.Request, params GetTrustParams)
@@ -413,7 +413,7 @@ func (_ Unimplemented) ListNodes(w http.ResponseWriter, r *http.Request, cluster
 
 // DeleteNode Delete a node, revoking its certificates and tokens
 // (DELETE /v1/clusters/{cluster}/nodes/{node})
-func (_ Unimplemented) DeleteNode(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath) {
+func (_ Unimplemented) DeleteNode(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, node NodeInPath, params DeleteNodeParams) {
 	w.WriteHeader(http.StatusNotImplemented)
 }
 
@@ -581,7 +581,7 @@ func (_ Unimplemented) RenewToken(w http.ResponseWriter, r *http.Request) {
 
 // DeleteToken Revoke a token
 // (DELETE /v1/tokens/{id})
-func (_ Unimplemented) DeleteToken(w http.ResponseWriter, r *http.Request, id IDInPath) {
+func (_ Unimplemented) DeleteToken(w http.ResponseWriter, r *http.Request, id IDInPath, params DeleteTokenParams) {
 	w.WriteHeader(http.StatusNotImplemented)
 }
 
@@ -1863,8 +1863,24 @@ func (siw *ServerInterfaceWrapper) DeleteNode(w http.ResponseWriter, r *http.Req
 		return
 	}
 
+	// Parameter object where we will unmarshal all parameters from the context
+	var params DeleteNodeParams
+
+	// ------------- Optional query parameter "confirm" -------------
+
+	err = runtime.BindQueryParameterWithOptions("form", true, false, "confirm", r.URL.Query(), &params.Confirm, runtime.BindQueryParameterOptions{Type: "string", Format: ""})
+	if err != nil {
+		var requiredError *runtime.RequiredParameterError
+		if errors.As(err, &requiredError) {
+			siw.ErrorHandlerFunc(w, r, &RequiredParamError{ParamName: "confirm"})
+		} else {
+			siw.ErrorHandlerFunc(w, r, &InvalidParamFormatError{ParamName: "confirm", Err: err})
+		}
+		return
+	}
+
 	handler := http.Handler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		siw.Handler.DeleteNode(w, r, cluster, node)
+		siw.Handler.DeleteNode(w, r, cluster, node, params)
 	}))
 
 	for _, middleware := range siw.HandlerMiddlewares {
@@ -2866,8 +2882,37 @@ func (siw *ServerInterfaceWrapper) DeleteToken(w http.ResponseWriter, r *http.Re
 		return
 	}
 
+	// Parameter object where we will unmarshal all parameters from the context
+	var params DeleteTokenParams
+
+	// ------------- Optional query parameter "compromised" -------------
+
+	err = runtime.BindQueryParameterWithOptions("form", true, false, "compromised", r.URL.Query(), &params.Compromised, runtime.BindQueryParameterOptions{Type: "boolean", Format: ""})
+	if err != nil {
+		var requiredError *runtime.RequiredParameterError
+		if errors.As(err, &requiredError) {
+			siw.ErrorHandlerFunc(w, r, &RequiredParamError{ParamName: "compromised"})
+		} else {
+			siw.ErrorHandlerFunc(w, r, &InvalidParamFormatError{ParamName: "compromised", Err: err})
+		}
+		return
+	}
+
+	// ------------- Optional query parameter "dry_run" -------------
+
+	err = runtime.BindQueryParameterWithOptions("form", true, false, "dry_run", r.URL.Query(), &params.DryRun, runtime.BindQueryParameterOptions{Type: "boolean", Format: ""})
+	if err != nil {
+		var requiredError *runtime.RequiredParameterError
+		if errors.As(err, &requiredError) {
+			siw.ErrorHandlerFunc(w, r, &RequiredParamError{ParamName: "dry_run"})
+		} else {
+			siw.ErrorHandlerFunc(w, r, &InvalidParamFormatError{ParamName: "dry_run", Err: err})
+		}
+		return
+	}
+
 	handler := http.Handler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		siw.Handler.DeleteToken(w, r, id)
+		siw.Handler.DeleteToken(w, r, id, params)
 	}))
 
 	for _, middleware := range siw.HandlerMiddlewares {

@@ -32,7 +32,7 @@ func (a *API) CreateToken(w http.ResponseWriter, r *http.Request) {
 	replyWith(a, w, r, http.StatusCreated, toNewToken)(a.Tokens.Create(r.Context(), callerOf(r), fromTokenSpec(spec), site))
 }
 
-func (a *API) DeleteToken(w http.ResponseWriter, r *http.Request, id string) {
+func (a *API) DeleteToken(w http.ResponseWriter, r *http.Request, id string, params openapi.DeleteTokenParams) {
 	a.noContent(w, r, a.Tokens.Revoke(r.Context(), callerOf(r), id))
 }
 

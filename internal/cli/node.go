@@ -230,7 +230,7 @@ func (c *nodeReadmitCmd) Run(ctx context.Context, a *app, api *client.Client) er
 type nodeDeleteCmd struct{ nodeArg }
 
 func (c *nodeDeleteCmd) Run(ctx context.Context, a *app, api *client.Client) error {
-	return a.confirm(api.DeleteNode(ctx, c.Cluster, c.Name), "Deleted node %s, and revoked its certificates and tokens.", c.Name)
+	return a.confirm(api.DeleteNode(ctx, c.Cluster, c.Name, openapi.DeleteNodeParams{}), "Deleted node %s, and revoked its certificates and tokens.", c.Name)
 }
 
 type nodeAssignmentCmd struct{ nodeArg }

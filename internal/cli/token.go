@@ -114,7 +114,8 @@ type tokenRevokeCmd struct {
 func (c *tokenRevokeCmd) Run(ctx context.Context, a *app, api *client.Client) error {
 	// A token is cas_ID_SECRET, and the secret must not reach a URL, which proxies log.
 	id, _, _ := strings.Cut(strings.TrimPrefix(strings.TrimSpace(c.ID), "cas_"), "_")
-	return a.confirm(api.DeleteToken(ctx, id), "Revoked token %s.", id)
+	_, err := api.DeleteToken(ctx, id, openapi.DeleteTokenParams{})
+	return a.confirm(err, "Revoked token %s.", id)
 }
 
 type tokenRenewCmd struct{}

@@ -104,7 +104,7 @@ func TestSessionHoldsOnEveryReplicaUntilItsTokenIsRevoked(t *testing.T) {
 	other := visit(t, s.Replica())
 	other.client.Jar = b.client.Jar
 	other.get("/ui").is(http.StatusOK)
-	if err := s.Admin.DeleteToken(t.Context(), token.ID); err != nil {
+	if _, err := s.Admin.DeleteToken(t.Context(), token.ID, openapi.DeleteTokenParams{}); err != nil {
 		t.Fatal(err)
 	}
 	other.get("/ui").is(http.StatusUnauthorized).says("was revoked")

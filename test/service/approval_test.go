@@ -80,7 +80,7 @@ func TestPolicyRunsAgainAtApproval(t *testing.T) {
 	refused(c.ApproveRequest(ctx, c.name, moved))(t, "name_not_allowed")
 
 	orphaned := must(c.as(token).ask("kubelet-serving", ""))(t).Request.ID
-	succeed(t, c.DeleteToken(ctx, token.ID))
+	must(c.DeleteToken(ctx, token.ID, openapi.DeleteTokenParams{}))(t)
 	refused(c.ApproveRequest(ctx, c.name, orphaned))(t, "conflict", "credential")
 
 	ofRevokedNode := must(signer.ask("kubelet-serving", "cp1"))(t).Request.ID

@@ -32,7 +32,7 @@ func TestAChangeOnOneReplicaBindsTheOtherAtOnce(t *testing.T) {
 	equal(t, "generation", c.record(c.issue("etcd-peer", "cp1")).Generation, 2)
 
 	c.issue("kubelet", "w2")
-	succeed(t, peer.DeleteNode(ctx, c.name, "w2"))
+	succeed(t, peer.DeleteNode(ctx, c.name, "w2", openapi.DeleteNodeParams{}))
 	refused(c.ask("kubelet", "w2"))(t, "not_found")
 
 	succeed(t, peer.DeleteCluster(ctx, c.name, openapi.DeleteClusterParams{Confirm: c.name}))

@@ -73,7 +73,7 @@ func TestRevokingACredentialBindsTheOtherReplicaAtTheNextRequest(t *testing.T) {
 		for _, holder := range holders {
 			holder.issue("kubelet", "w1")
 		}
-		succeed(t, c.DeleteToken(ctx, token.ID))
+		must(c.DeleteToken(ctx, token.ID, openapi.DeleteTokenParams{}))(t)
 		c.revoke(certificate, "")
 		for _, holder := range holders {
 			refused(next(holder))(t, "unauthenticated", "revoked")
@@ -94,7 +94,7 @@ func TestTokensAreShownOnceAndScoped(t *testing.T) {
 	equal(t, "trust hash", enrolment.TrustSHA256, pki.Fingerprint(c.named("system").bundle("serving")[0].Raw))
 	mentions(t, enrolment.Snippet, enrolment.Token, enrolment.TrustSHA256, c.service.URL)
 	inOrder(t, "an operator's tokens", each(must(operator.ListTokens(ctx, openapi.ListTokensParams{}))(t).Items, func(t openapi.Token) string { return t.ID + t.Token }), enrolment.ID)
-	refused(operator.DeleteToken(ctx, token.ID))(t, "not_found")
+	refused(operator.DeleteToken(ctx, token.ID, openapi.DeleteTokenParams{}))(t, "not_found")
 	for _, role := range []openapi.Role{openapi.RoleAdmin, openapi.RoleOperator, openapi.RoleViewer, openapi.RoleKubeSigner} {
 		refused(operator.CreateToken(ctx, openapi.TokenSpec{Role: role}))(t, "forbidden")
 	}

@@ -116,7 +116,7 @@ func TestASecretSentByMistakeIsNeverKept(t *testing.T) {
 			}
 		}
 	}
-	refused(c.DeleteToken(ctx, token))(t, "not_found", "ID")
+	refused(c.DeleteToken(ctx, token, openapi.DeleteTokenParams{}))(t, "not_found", "ID")
 	refused(c.GetCluster(ctx, token))(t, "not_found")
 
 	kept := c.service.Log() + fmt.Sprint(c.named("").audit("request.refuse"))

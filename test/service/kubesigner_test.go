@@ -95,7 +95,7 @@ func TestAKubeletRenewsOnlyItsOwnNamesAndNotOnceRevoked(t *testing.T) {
 	must(c.RevokeNode(ctx, c.name, "w1", openapi.RevokeRequest{}))(t)
 	refused(signer.relay("kubelet", self, "w1"))(t, "node_cut_off")
 	refused(signer.relay("kubelet", bootstrap, "w1"))(t, "node_cut_off")
-	succeed(t, c.DeleteNode(ctx, c.name, "w1"))
+	succeed(t, c.DeleteNode(ctx, c.name, "w1", openapi.DeleteNodeParams{}))
 	refused(signer.relay("kubelet", self, "w1"))(t, "requester_refused", "revoked")
 }
 

@@ -108,7 +108,7 @@ func TestALeaseNeedsFreshProofOfHealthAndNeverTimesOut(t *testing.T) {
 
 	must(c.RevokeNode(ctx, c.name, "cp1", openapi.RevokeRequest{}))(t)
 	inOrder(t, "with a member revoked, which etcd still counts", ask("cp3", "cp2").WaitingFor, "cp1")
-	succeed(t, c.DeleteNode(ctx, c.name, "cp1"))
+	succeed(t, c.DeleteNode(ctx, c.name, "cp1", openapi.DeleteNodeParams{}))
 	equal(t, "granted once it is deleted", ask("cp3", "cp2").Granted, true)
 }
 

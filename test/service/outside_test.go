@@ -104,7 +104,7 @@ func TestNameConstraintsAreCheckedAtTheStartAndObeyed(t *testing.T) {
 	spec := openapi.RotationSpec{Certificate: ours.pem() + root.pem(), Key: keyPEM(t, ours.key)}
 	c.brokers("b1")
 	refused(c.StartRotation(ctx, c.name, "db", spec))(t, "ca_invalid", "b1", "constraints")
-	succeed(t, c.DeleteNode(ctx, c.name, "b1"))
+	succeed(t, c.DeleteNode(ctx, c.name, "b1", openapi.DeleteNodeParams{}))
 	c.rotate("db", spec)
 	c.advance("db")
 

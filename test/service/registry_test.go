@@ -101,8 +101,8 @@ func TestTheAuditTrailHasEveryChangeAndRefusal(t *testing.T) {
 	refused(operator.PutCA(ctx, c.name, "other", openapi.CASpec{}))(t, "forbidden")
 	operator.revoke(l, "")
 	must(operator.PutAdmission(ctx, c.name, openapi.AdmissionChange{Nodeclient: openapi.ApprovalManual}))(t)
-	succeed(t, operator.DeleteNode(ctx, c.name, "b1"))
-	succeed(t, c.DeleteToken(ctx, token.ID))
+	succeed(t, operator.DeleteNode(ctx, c.name, "b1", openapi.DeleteNodeParams{}))
+	must(c.DeleteToken(ctx, token.ID, openapi.DeleteTokenParams{}))(t)
 
 	events := c.audit("")
 	actions := each(events, func(e openapi.AuditEvent) string { return e.Action })

@@ -62,7 +62,7 @@ func TestKubeletsRestartOneFirstAndThenATenthAtATime(t *testing.T) {
 	finish(true, three[1:]...)
 	wave(0)
 	equal(t, "the holder is granted again", c.kubeletLease(three[0], openapi.LeaseRequest{}), true)
-	succeed(t, c.DeleteNode(ctx, c.name, three[0]))
+	succeed(t, c.DeleteNode(ctx, c.name, three[0], openapi.DeleteNodeParams{}))
 	finish(true, wave(3)...)
 
 	// Other files, or a long pause, make it another change.

@@ -105,7 +105,7 @@ func TestARevocationSaysWhoWillIgnoreIt(t *testing.T) {
 	}
 	held := []*leaf{c.issue("kubelet", "w1"), c.issue("kubelet", "w1"), c.issue("kubelet-serving", "w1")}
 	sameSet(t, "by holder and profile", must(c.Revoke(ctx, openapi.RevokeSelection{Cluster: c.name, Holder: "w1", Profile: "kubelet"}))(t).Revoked, serials(held[:2]...)...)
-	succeed(t, c.DeleteNode(ctx, c.name, "w1"))
+	succeed(t, c.DeleteNode(ctx, c.name, "w1", openapi.DeleteNodeParams{}))
 	equal(t, "reason after deleting the node", c.record(held[2]).RevocationReason, "cessationOfOperation")
 }
 
@@ -207,6 +207,6 @@ func TestNothingOfAHolderAlertsOnceItsCertificateInUseIsRevokedWithTheNewest(t *
 	}
 	c.revoke(renewed["w1"], "keyCompromise")
 	c.service.Advance(day)
-	succeed(t, c.DeleteNode(ctx, c.name, "w2"))
+	succeed(t, c.DeleteNode(ctx, c.name, "w2", openapi.DeleteNodeParams{}))
 	inOrder(t, "in use", c.walk("/v1/expiry?within=365d&cluster="+c.name, "holder"))
 }

@@ -121,7 +121,7 @@ func TestEveryRouteWithEveryKindOfCredential(t *testing.T) {
 	ended["revoked-admin"] = c.as(must(c.CreateToken(ctx, openapi.TokenSpec{Role: openapi.RoleAdmin}))(t))
 	for _, holder := range ended {
 		if actor := must(holder.GetIdentity(ctx))(t).Actor; strings.HasPrefix(actor, "token:") {
-			succeed(t, c.DeleteToken(ctx, actor))
+			must(c.DeleteToken(ctx, actor, openapi.DeleteTokenParams{}))(t)
 		}
 	}
 	must(c.Revoke(ctx, openapi.RevokeSelection{Cluster: c.name, Holder: "cp1"}))(t)
@@ -211,7 +211,7 @@ func TestACredentialOfOneClusterSeesNothingOfAnother(t *testing.T) {
 	refused(foreign.Revoke(ctx, openapi.RevokeSelection{Certificate: l.pem()}))(t, "not_found")
 	refused(foreign.Revoke(ctx, openapi.RevokeSelection{Key: l.pem()}))(t, "not_found")
 	refused(foreign.Revoke(ctx, openapi.RevokeSelection{Cluster: c.name, Holder: "secret.db.example.com"}))(t, "forbidden")
-	refused(foreign.DeleteToken(ctx, token.ID))(t, "not_found")
+	refused(foreign.DeleteToken(ctx, token.ID, openapi.DeleteTokenParams{}))(t, "not_found")
 	refused(foreign.CreateToken(ctx, openapi.TokenSpec{Role: openapi.RoleEnroll, Cluster: c.name, Roles: worker}))(t, "forbidden")
 	equal(t, "state", c.record(l).State, openapi.CertificateStateCurrent)
 }

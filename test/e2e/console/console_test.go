@@ -163,7 +163,9 @@ func TestViewerFindsAnExpiringCertificateAndWatchesARotation(t *testing.T) {
 	}
 
 	t.Log("revoking the token takes the open page back to the form")
-	harness.Check(t, s.Client.DeleteToken(ctx, viewer.ID))
+	if _, err := s.Client.DeleteToken(ctx, viewer.ID, openapi.DeleteTokenParams{}); err != nil {
+		t.Fatal(err)
+	}
 	b.sees("h1", "Sign in")
 
 	t.Log("no page is wider than a phone")

@@ -49,7 +49,9 @@ func TestSnippetEnrolsANodeThatThenRenewsWithItsCertificateAlone(t *testing.T) {
 	if got := pki.Fingerprint(harness.ReadCertificate(t, filepath.Join(dir, "trust.pem")).Raw); got != token.TrustSHA256 {
 		t.Errorf("trust.pem has hash %s, want %s", got, token.TrustSHA256)
 	}
-	harness.Check(t, s.Client.DeleteToken(t.Context(), token.ID))
+	if _, err := s.Client.DeleteToken(t.Context(), token.ID, openapi.DeleteTokenParams{}); err != nil {
+		t.Fatal(err)
+	}
 
 	// The second renewal shows that a renewed certificate is a credential too.
 	for _, profile := range []string{"node", "node", "kubelet"} {

@@ -26,9 +26,6 @@ import (
 // Timeout bounds every wait. It is generous because it only matters when a test fails.
 const Timeout = 90 * time.Second
 
-// Patience is another name for Timeout.
-const Patience = Timeout
-
 var programsDir = sync.OnceValues(func() (string, error) {
 	out, err := exec.Command(RepositoryPath("scripts/programs-dir.sh")).Output()
 	return strings.TrimSpace(string(out)), err

@@ -84,7 +84,7 @@ func (s *service) stall(text string) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	conn.SetDeadline(time.Now().Add(harness.Patience))
+	conn.SetDeadline(time.Now().Add(harness.Timeout))
 	if text != "" {
 		conn = tls.Client(conn, &tls.Config{RootCAs: s.trust, ServerName: "localhost"})
 		// The server may drop it at any point.
