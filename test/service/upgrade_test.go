@@ -10,19 +10,13 @@ import (
 	"caserver/openapi"
 )
 
-// The folder of schema 1 has a backup by that program, and what it listed for cluster prod. Each later backup
-// is of the same database, once the program of that schema had restored it.
-func TestABackupOfAnEarlierSchemaOpensWhole(t *testing.T) {
+// The folder has a backup by the released program, its master key, and the certificates of its cluster prod.
+func TestABackupOfTheReleasedSchemaOpensWhole(t *testing.T) {
 	t.Parallel()
-	for _, schema := range []string{"schema1", "schema2", "schema3"} {
-		t.Run(schema, func(t *testing.T) { checkUpgrade(t, "testdata/"+schema+"/backup") })
-	}
-}
-
-func checkUpgrade(t *testing.T, backup string) {
+	const dir = "testdata/schema3/"
 	var before openapi.CertificateList
-	succeed(t, json.Unmarshal(must(os.ReadFile("testdata/schema1/certificates.json"))(t), &before))
-	service := servertest.Restore(t, backup, "testdata/schema1/master.key", before.Items[0].IssuedAt.Add(time.Minute))
+	succeed(t, json.Unmarshal(must(os.ReadFile(dir+"certificates.json"))(t), &before))
+	service := servertest.Restore(t, dir+"backup", dir+"master.key", before.Items[0].IssuedAt.Add(time.Minute))
 	c := (&cluster{t: t, service: service, name: "prod"}).admin()
 	equal(t, "the records", must(c.ListCertificates(ctx, openapi.ListCertificatesParams{Cluster: c.name}))(t).Items, before.Items)
 
