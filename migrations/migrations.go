@@ -1,4 +1,4 @@
-// Package migrations holds the database schema.
+// Package migrations holds the database schema. To read it as a whole, see the generated schema.sql.
 //
 // All pending migrations run in one transaction. One that the previous release cannot run beside must raise
 // schema_compatibility.oldest_reader to its own number.
@@ -6,7 +6,9 @@ package migrations
 
 import "embed"
 
+//go:generate go run ../scripts/dumpschema schema.sql
+
 // Files are the migrations, in golang-migrate's naming.
 //
-//go:embed *.sql
+//go:embed *.up.sql
 var Files embed.FS
