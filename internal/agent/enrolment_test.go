@@ -225,7 +225,8 @@ func TestKubeSignersTokenIsKeptWorking(t *testing.T) {
 	if again := tokens(); len(again) != 1 || again[0].ID != first.ID {
 		t.Errorf("a token that works was replaced: %+v", again)
 	}
-	check(t, m.admin.DeleteToken(m.ctx, first.ID, openapi.DeleteTokenParams{}))
+	_, err := m.admin.DeleteToken(m.ctx, first.ID, openapi.DeleteTokenParams{})
+	check(t, err)
 	wantText(t, tokens()[0].Node, "cp1")
 	wantText(t, string(m.read("caserver/kube-signer.token")), tokens()[0].ID)
 }
