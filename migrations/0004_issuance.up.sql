@@ -16,10 +16,41 @@ ALTER TABLE single_uses RENAME claim TO id;
 ALTER INDEX claims_pkey RENAME TO single_uses_pkey;
 ALTER INDEX claims_by_node RENAME TO single_uses_by_node;
 
+-- Descent. A certificate descends from the token that is its actor, and from its parent: the certificate that the
+-- requester showed. A token descends from the token or certificate that made it.
+ALTER TABLE certificates ADD parent bytea;
+ALTER TABLE tokens ADD parent bytea;
+DROP INDEX certificates_by_actor;
+CREATE INDEX certificates_by_actor ON certificates (actor);
+CREATE INDEX certificates_by_parent ON certificates (parent) WHERE parent IS NOT NULL;
+CREATE INDEX tokens_by_maker ON tokens (created_by);
+CREATE INDEX tokens_by_parent ON tokens (parent) WHERE parent IS NOT NULL;
+CREATE INDEX requests_by_approver ON requests (decided_by) WHERE state = 'approved';
+
+-- A token that has ended keeps its row, since it may turn out to have leaked. The audit trail has those that were deleted.
+ALTER TABLE tokens ADD revoked_at timestamptz;
+INSERT INTO tokens (id, secret_hash, role, cluster_id, scope, created_by, created_at, revoked_at)
+SELECT target, '', substring(detail FROM '^role ([a-z-]+)'), cluster_id, '{}', actor, at, now() FROM audit
+WHERE action = 'token.create' AND detail LIKE 'role %' AND (cluster_id IS NULL OR cluster_id IN (SELECT id FROM clusters WHERE deleted_at IS NULL))
+ON CONFLICT DO NOTHING;
+
+-- Whether the node holds a valid certificate with a name that its record has lost.
+ALTER TABLE nodes ADD outdated boolean NOT NULL DEFAULT false;
+
+-- The names of nodes that were ever revoked or deleted. Such a machine may have a kubelet certificate that is not on record.
+CREATE TABLE revoked_nodes (
+    cluster_id bigint NOT NULL,
+    name       text COLLATE "C" NOT NULL,
+    PRIMARY KEY (cluster_id, name)
+);
+INSERT INTO revoked_nodes SELECT DISTINCT cluster_id, target FROM audit WHERE action IN ('node.revoke', 'node.delete');
+
+-- Nodes that share no role each have a lease of their own, though their services have one name.
+ALTER TABLE leases DROP CONSTRAINT leases_pkey, ADD PRIMARY KEY (cluster_id, service, node);
+
 -- Each order of the inventory has one index. The columns after the order let a search apply its other filters
 -- without reading the table. Three tables are in order of (not_after, serial), so that Postgres can merge them to
 -- tell a certificate's state.
-DROP INDEX certificates_by_actor;
 CREATE INDEX certificates_by_time ON certificates (issued_at, cluster_id, ca, profile, actor);
 CREATE INDEX certificates_by_expiry ON certificates (not_after, serial, cluster_id, ca, profile);
 CREATE INDEX certificates_by_name ON certificates USING gin (names) WITH (gin_pending_list_limit = 512);
@@ -96,7 +127,7 @@ END $$;
 
 CREATE FUNCTION commit_certificates(
     locks bigint[],
-    cluster_revisions bigint[], node_revisions bigint[], token_ids text[], credentials bytea[], single_use_ids text[],
+    cluster_revisions bigint[], node_revisions bigint[], token_ids text[], parents bytea[], single_use_ids text[], firsts boolean[],
     serials bytea[], cluster_ids bigint[], cluster_names text[], generation_ids bigint[], node_ids bigint[],
     ca_names text[], profile_names text[], holder_names text[], key_hashes bytea[], name_lists text[],
     starts timestamptz[], ends timestamptz[], issue_times timestamptz[],
@@ -123,14 +154,17 @@ BEGIN
         SELECT i FROM generate_subscripts(serials, 1) i
         WHERE cluster_revisions[i] = (SELECT revision FROM clusters WHERE id = cluster_ids[i])
             AND (node_revisions[i] = 0 OR node_revisions[i] = (SELECT revision FROM nodes WHERE id = node_ids[i]))
-            AND (token_ids[i] = '' OR (SELECT true FROM tokens WHERE id = token_ids[i] COLLATE "C")));
+            AND (token_ids[i] = '' OR (SELECT true FROM tokens WHERE id = token_ids[i] COLLATE "C" AND revoked_at IS NULL)));
     -- Starting a query costs more than running it for one row, so this one waits for a batch that needs it.
-    IF array_remove(credentials, NULL) <> '{}' OR '' <> ANY(single_use_ids) THEN
+    IF array_remove(parents, NULL) <> '{}' OR '' <> ANY(single_use_ids) OR true = ANY(firsts) THEN
         passed := ARRAY(
             SELECT i FROM unnest(passed) i
-            WHERE (credentials[i] IS NULL OR (SELECT true FROM revocations WHERE serial = credentials[i]) IS NULL)
+            WHERE (parents[i] IS NULL OR (SELECT true FROM revocations WHERE serial = parents[i]) IS NULL)
                 AND (single_use_ids[i] = '' OR array_position(single_use_ids, single_use_ids[i]) = i
-                    AND (SELECT true FROM single_uses WHERE id = single_use_ids[i] COLLATE "C") IS NULL));
+                    AND (SELECT true FROM single_uses WHERE id = single_use_ids[i] COLLATE "C") IS NULL)
+                AND (NOT firsts[i] OR array_position(holder_names, holder_names[i]) = i AND (
+                    SELECT true FROM certificates
+                    WHERE holder = holder_names[i] COLLATE "C" AND profile = profile_names[i] COLLATE "C" AND cluster_id = cluster_ids[i] LIMIT 1) IS NULL));
     END IF;
 
     -- 3. Take the keys. No lock covers them, so the index settles a race between clusters, in an order that cannot deadlock.
@@ -146,9 +180,10 @@ BEGIN
 
     -- 4. Store the rest.
     INSERT INTO certificates (serial, cluster_id, generation_id, node_id, ca, profile, holder, key_hash, names,
-        not_before, not_after, issued_at, actor, on_behalf_of, source, class, der)
+        not_before, not_after, issued_at, actor, on_behalf_of, source, class, parent, der)
     SELECT serials[i], cluster_ids[i], generation_ids[i], nullif(node_ids[i], 0), ca_names[i], profile_names[i], holder_names[i],
-        key_hashes[i], string_to_array(name_lists[i], E'\n'), starts[i], ends[i], issue_times[i], actors[i], behalves[i], sources[i], classes[i], ders[i]
+        key_hashes[i], string_to_array(name_lists[i], E'\n'), starts[i], ends[i], issue_times[i], actors[i], behalves[i], sources[i], classes[i],
+        parents[i], ders[i]
     FROM unnest(passed) i;
     FOREACH place IN ARRAY passed LOOP
         verdicts[place] := '';

@@ -36,14 +36,19 @@ type Caller struct {
 
 	TokenID string
 	Scope   ca.Scope
+	// Spent says that a node's enrolment token has obtained the node's identity, and comes without it.
+	Spent bool
 
+	// Serial is that of the certificate, or of the identity that comes with an enrolment token.
 	Serial pki.Serial
-	// ClusterRevision is that at which a certificate's generation was found trusted.
+	// ClusterRevision is that at which a certificate's generation was found trusted, or a token's profiles were read.
 	ClusterRevision int64
 
 	// proof is the hash of the token's secret, or of the certificate.
 	proof [32]byte
 }
+
+func (c *Caller) enrolsNode() bool { return c.Role == enroll && c.Node != "" }
 
 // Service is the caller when the service needs a certificate of its own.
 func Service() *Caller { return &Caller{Kind: KindService, Actor: ca.ServiceActor, Role: ca.RoleAdmin} }

@@ -21,7 +21,7 @@ const idLength = 12
 
 var defaultLifetimes = map[ca.Role]time.Duration{enroll: time.Hour, kubeSigner: 90 * 24 * time.Hour}
 
-// Tokens makes, lists and revokes tokens.
+// Tokens makes, lists and renews tokens. Package revocation ends them.
 type Tokens struct {
 	Store         *store.Store
 	Authenticator *Authenticator
@@ -51,9 +51,7 @@ func NewID() string { return strings.ToLower(rand.Text()[:idLength]) }
 // create stores a token, and returns it with its secret.
 func create(ctx context.Context, tx *store.Tx, by ca.Actor, t *ca.Token) (*NewToken, error) {
 	t.ID, t.CreatedBy, t.CreatedAt = NewID(), by.Name, tx.Now
-	if t.Scope.Lifetime != 0 {
-		t.ExpiresAt = tx.Now.Add(t.Scope.Lifetime)
-	}
+	t.ExpiresAt = expiry(t, tx.Now)
 	secret := tokenPrefix + t.ID + "_" + strings.ToLower(rand.Text())
 	hash := hashToken(secret)
 	t.SecretHash = hash[:]
@@ -62,6 +60,15 @@ func create(ctx context.Context, tx *store.Tx, by ca.Actor, t *ca.Token) (*NewTo
 	}
 	tx.Record("token.create", t.ID, "%s", summarise(t))
 	return &NewToken{Token: t, Secret: secret}, nil
+}
+
+// expiry is when a token that starts or is renewed now ends, or zero for never.
+func expiry(t *ca.Token, now time.Time) time.Time {
+	end := now.Add(t.Scope.Lifetime)
+	if t.Scope.Lifetime == 0 || !t.Scope.NotAfter.IsZero() && end.After(t.Scope.NotAfter) {
+		return t.Scope.NotAfter
+	}
+	return end
 }
 
 // CreateAdminToken makes an admin token for someone who has the database and the master key.
@@ -73,7 +80,8 @@ func CreateAdminToken(ctx context.Context, tx *store.Tx, description string) (st
 	return t.Secret, nil
 }
 
-// Create makes a token. An operator makes only enrolment tokens, for its own cluster.
+// Create makes a token. An operator makes only enrolment tokens, for its own cluster. No token lasts longer than
+// the one that made it.
 func (s *Tokens) Create(ctx context.Context, caller *Caller, spec TokenSpec, site Site) (created *NewToken, err error) {
 	spec.Cluster = cmp.Or(spec.Cluster, caller.Cluster)
 	if caller.Role == node {
@@ -86,11 +94,17 @@ func (s *Tokens) Create(ctx context.Context, caller *Caller, spec TokenSpec, sit
 	if err != nil {
 		return nil, err
 	}
-	if t.Cluster == "" {
-		err = s.Store.ChangeService(ctx, caller.Actor, func(tx *store.Tx) error {
-			created, err = create(ctx, tx, caller.Actor, t)
+	t.Scope.NotAfter = caller.ExpiresAt
+	createChecked := func(tx *store.Tx) error {
+		// Under the lock, a maker that is being ended as compromised is either refused here or finds this token.
+		if _, err := s.Authenticator.Recheck(ctx, &tx.Reader, caller); err != nil {
 			return err
-		})
+		}
+		created, err = create(ctx, tx, caller.Actor, t)
+		return err
+	}
+	if t.Cluster == "" {
+		err = s.Store.ChangeService(ctx, caller.Actor, createChecked)
 		return created, err
 	}
 	if err := caller.checkCluster(t.Cluster); err != nil {
@@ -103,7 +117,7 @@ func (s *Tokens) Create(ctx context.Context, caller *Caller, spec TokenSpec, sit
 		if err := bind(ctx, tx, c, t); err != nil {
 			return err
 		}
-		if created, err = create(ctx, tx, caller.Actor, t); err != nil || t.Role != enroll {
+		if err := createChecked(tx); err != nil || t.Role != enroll {
 			return err
 		}
 		return site.addSnippet(created)
@@ -121,7 +135,7 @@ func (s *Tokens) createSignerToken(ctx context.Context, caller *Caller, spec Tok
 	if err != nil {
 		return nil, err
 	}
-	t.Node = caller.Node
+	t.Node, t.Parent = caller.Node, caller.Serial
 	err = s.Store.ChangeNode(ctx, caller.Actor, t.Cluster, t.Node, func(tx *store.Tx, c *ca.Cluster, n *ca.Node) error {
 		if _, err := s.Authenticator.Recheck(ctx, &tx.Reader, caller); err != nil {
 			return err
@@ -135,7 +149,7 @@ func (s *Tokens) createSignerToken(ctx context.Context, caller *Caller, spec Tok
 		if err := bind(ctx, tx, c, t); err != nil {
 			return err
 		}
-		if err := tx.DeleteSignerTokens(ctx, n.Name); err != nil {
+		if _, err := tx.RevokeSignerTokens(ctx, "its node made another", n.Name); err != nil {
 			return err
 		}
 		created, err = create(ctx, tx, caller.Actor, t)
@@ -247,26 +261,6 @@ func (s *Tokens) List(ctx context.Context, caller *Caller, cluster string, page 
 	return list, err
 }
 
-// Revoke ends a token.
-func (s *Tokens) Revoke(ctx context.Context, caller *Caller, id string) error {
-	t, err := s.Store.Token(ctx, strings.TrimPrefix(strings.ToLower(id), "token:"))
-	if err != nil {
-		return err
-	}
-	// The ID is not quoted, since it may be a whole token pasted by mistake.
-	if t == nil || caller.Role != admin && (t.Role != enroll || t.ClusterID != caller.ClusterID) {
-		return problem.New(problem.NotFound, "there is no such token among those that this credential manages. Give its ID, the 12 characters after cas_, as in: caserver token list")
-	}
-	revoke := func(tx *store.Tx) error {
-		tx.Record("token.revoke", t.ID, "%s", summarise(t))
-		return tx.DeleteToken(ctx, t.ID)
-	}
-	if t.Cluster == "" {
-		return s.Store.ChangeService(ctx, caller.Actor, revoke)
-	}
-	return s.Store.Change(ctx, caller.Actor, t.Cluster, func(tx *store.Tx, _ *ca.Cluster) error { return revoke(tx) })
-}
-
 // Renew gives a kube-signer's token its whole lifetime again.
 func (s *Tokens) Renew(ctx context.Context, caller *Caller) (renewed *ca.Token, err error) {
 	if caller.Role != kubeSigner {
@@ -274,10 +268,10 @@ func (s *Tokens) Renew(ctx context.Context, caller *Caller) (renewed *ca.Token, 
 	}
 	err = s.Store.Change(ctx, caller.Actor, caller.Cluster, func(tx *store.Tx, _ *ca.Cluster) error {
 		t, err := tx.Token(ctx, caller.TokenID)
-		if err != nil || t == nil {
+		if err != nil || t == nil || t.Revoked {
 			return cmp.Or(err, errUnknownToken)
 		}
-		t.ExpiresAt = tx.Now.Add(t.Scope.Lifetime)
+		t.ExpiresAt = expiry(t, tx.Now)
 		renewed = t
 		tx.Record("token.renew", t.ID, "until %s", t.ExpiresAt.Format(time.RFC3339))
 		return tx.ExtendToken(ctx, t.ID, t.ExpiresAt)
@@ -297,3 +291,20 @@ func summarise(t *ca.Token) string {
 	}
 	return text
 }
+
+// FindToken returns a token that the caller manages, whether or not it has ended. A node's enrolment token manages itself.
+func (c *Caller) FindToken(ctx context.Context, r Records, id string) (*ca.Token, error) {
+	t, err := r.Token(ctx, strings.TrimPrefix(strings.ToLower(id), ca.TokenActor("")))
+	switch {
+	case err != nil:
+		return nil, err
+	case c.Role == enroll && (t == nil || t.ID != c.TokenID || !c.enrolsNode()):
+		return nil, problem.New(problem.Forbidden, "only the enrolment token of one node revokes a token, and only itself. Use an operator's token.")
+	case t != nil && (c.Role == admin || t.Role == enroll && t.ClusterID == c.ClusterID):
+		return t, nil
+	}
+	return nil, ErrNoToken
+}
+
+// ErrNoToken does not quote the ID, since that may be a whole token pasted by mistake.
+var ErrNoToken = problem.New(problem.NotFound, "there is no such token among those that this credential manages. Give its ID, the 12 characters after cas_, as in: caserver token list")

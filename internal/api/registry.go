@@ -53,7 +53,7 @@ func (a *API) GetNode(w http.ResponseWriter, r *http.Request, cluster, node stri
 
 func (a *API) PutNode(w http.ResponseWriter, r *http.Request, cluster, node string) {
 	if spec, ok := decode[openapi.NodeSpec](a, w, r); ok {
-		replyToPut(a, w, r, toNode)(a.Registry.PutNode(r.Context(), callerOf(r).Actor, cluster, node, FromNodeSpec(spec)))
+		replyToPut(a, w, r, toSavedNode)(a.Registry.PutNode(r.Context(), callerOf(r).Actor, cluster, node, FromNodeSpec(spec)))
 	}
 }
 

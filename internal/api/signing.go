@@ -41,9 +41,7 @@ func (a *API) Sign(w http.ResponseWriter, r *http.Request, cluster, profile stri
 	case asJSON:
 		send(w, http.StatusOK, jsonType, marshal(toIssued(result)))
 	default:
-		for _, warning := range result.Warnings {
-			w.Header().Add("Caserver-Warning", warning)
-		}
+		addWarnings(w, result.Warnings)
 		send(w, http.StatusOK, pemType, append(pki.EncodeCertificates(result.Certificate.DER), pki.EncodeChain(result.Intermediates)...))
 	}
 }

@@ -36,6 +36,8 @@ type Certificate struct {
 	KeyHash                         pki.KeyHash
 	NotBefore, NotAfter, IssuedAt   time.Time
 	By                              Actor
+	// Parent is the certificate that the requester showed, to this service or to Kubernetes, if that is known.
+	Parent pki.Serial
 	// OnBehalfOf is the Kubernetes user for whom kube-signer asked.
 	OnBehalfOf string
 	Class      Class
@@ -114,6 +116,14 @@ func (k KeyConflict) Refusal() error {
 	}
 	return problem.New(problem.KeyInUse, "the CSR's key belongs to %.100q, and a key has one holder. %s", k.Holder, remedy)
 }
+
+// KeyOfLiveCluster is the refusal of a key that is, or was, that of a CA in another cluster.
+func KeyOfLiveCluster(caName, cluster string) error {
+	return problem.New(problem.CAInvalid, "the key for CA %q is a key of cluster %q too, so whoever can sign in one cluster could act in the other. Rotate it in one of them first, or use a new key.", caName, cluster)
+}
+
+// IsCredential reports whether a profile's certificates authenticate to this service.
+func IsCredential(profile string) bool { return profile == NodeProfile || profile == KubeletProfile }
 
 // KeyTaken is the refusal of a key that has a conflict as the key of a CA.
 func KeyTaken(caName string) error {

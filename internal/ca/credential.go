@@ -3,6 +3,8 @@ package ca
 import (
 	"net/netip"
 	"time"
+
+	"caserver/internal/pki"
 )
 
 // A Role is what a credential may do. Package access has the rules.
@@ -34,7 +36,18 @@ type Token struct {
 	CreatedAt         time.Time
 	// ExpiresAt is zero for a token that does not expire.
 	ExpiresAt time.Time
+	// Parent is the certificate that made it, if a node did.
+	Parent pki.Serial
+
+	// The rest is only read.
+	Revoked         bool
+	ClusterRevision int64
+	// Enrolled says that it is one node's enrolment token, and has obtained that node's identity.
+	Enrolled bool
 }
+
+// TokenActor is how a token is named in the audit trail, and in what it has obtained.
+func TokenActor(id string) string { return "token:" + id }
 
 // Scope holds what only some roles have.
 type Scope struct {
@@ -44,6 +57,8 @@ type Scope struct {
 	Names       []string       `json:"names,omitempty"`
 	Ranges      []netip.Prefix `json:"ip_ranges,omitempty"`
 	Lifetime    time.Duration  `json:"lifetime_ns,omitempty"`
+	// NotAfter is when the token that made this one expires, if it does. No renewal goes past it.
+	NotAfter time.Time `json:"not_after,omitzero"`
 }
 
 // A ClientCertificate is what decides whether a node's certificate authenticates it.

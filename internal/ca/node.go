@@ -43,6 +43,8 @@ type Node struct {
 	// Revoked says that the node gets nothing until it is readmitted.
 	Revoked  bool
 	Imported bool
+	// Outdated says that it holds a valid certificate with a name that the record has lost.
+	Outdated bool
 	// BootstrapAllowedAt is when an operator let a Kubernetes bootstrap token take the node's name.
 	BootstrapAllowedAt time.Time
 	CreatedAt          time.Time

@@ -204,7 +204,13 @@ func (s *Service) Approve(ctx context.Context, by *access.Caller, cluster, id st
 		if err != nil {
 			return nil, err
 		}
+		if err := s.checkIndependent(ctx, by, q, d); err != nil {
+			return nil, err
+		}
 		approve := func(tx *store.Tx, c *ca.Cluster, certificate *ca.Certificate) error {
+			if _, err := s.Authenticator.Recheck(ctx, &tx.Reader, by); err != nil {
+				return err
+			}
 			// Another operator may have decided it meanwhile.
 			if now, err := findRequest(ctx, &tx.Reader, c, id); err != nil || now.State != ca.RequestPending {
 				return cmp.Or(err, store.ErrStale)
@@ -219,6 +225,23 @@ func (s *Service) Approve(ctx context.Context, by *access.Caller, cluster, id st
 		_, err = s.signAndCommit(ctx, d, by.Actor, approve)
 		return q, err
 	})
+}
+
+// checkIndependent keeps an operator from being its own second person, by asking with a token that it made. Where the
+// profile itself needs approval, the same goes for a node that it enrolled. An admin could switch approval off anyway.
+func (s *Service) checkIndependent(ctx context.Context, by *access.Caller, q *ca.Request, d *decision) error {
+	if by.Role == ca.RoleAdmin {
+		return nil
+	}
+	var certificate pki.Serial
+	if d.profile.Approval == ca.ApprovalManual {
+		certificate = d.parent
+	}
+	ancestors, err := s.Store.Ancestors(ctx, q.Requested.TokenID, certificate)
+	if slices.Contains(ancestors, by.Name) {
+		return problem.New(problem.SelfApproval, "request %s was made with a credential that comes from this same token. Another operator or an admin must approve it.", q.ID)
+	}
+	return err
 }
 
 // Deny refuses a queued request, with a reason that the requester sees. Denying it again changes nothing.

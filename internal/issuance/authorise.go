@@ -9,6 +9,7 @@ import (
 
 	"caserver/internal/access"
 	"caserver/internal/ca"
+	"caserver/internal/duration"
 	"caserver/internal/pki"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
@@ -22,7 +23,8 @@ type records interface {
 	NameOwners(ctx context.Context, c *ca.Cluster, names []string) ([]ca.NameOwner, error)
 	UsedBy(ctx context.Context, singleUse string) (*ca.Certificate, error)
 	Latest(ctx context.Context, c *ca.Cluster, holder, profile string, fingerprint []byte) (*ca.Certificate, error)
-	HoldsValid(ctx context.Context, c *ca.Cluster, holder, profile string) (bool, error)
+	Holdings(ctx context.Context, c *ca.Cluster, node string) (store.Holdings, error)
+	WasRevoked(ctx context.Context, c *ca.Cluster, node string) (bool, error)
 }
 
 // A grant is what a caller may have for one request, and on which terms.
@@ -41,13 +43,15 @@ type grant struct {
 	ttl        time.Duration
 	class      ca.Class
 	onBehalfOf string
-	// credential is the certificate that the requester showed, to this service or to Kubernetes.
-	credential pki.Serial
+	// parent is the certificate that the requester showed, to this service or to Kubernetes.
+	parent pki.Serial
 	// singleUse names what allows one certificate only. If that was issued for this same key, earlier is it.
 	singleUse string
 	earlier   *ca.Certificate
 	// joins says that node is not registered yet, and bootstraps that the requester has not proved to be the node.
 	joins, bootstraps bool
+	// A token that obtains a node's identity enrols it, either for the first time or again.
+	enrolsFirst, enrolsAgain bool
 	// approvalReason is why the request must wait for an operator, or "".
 	approvalReason string
 }
@@ -56,15 +60,19 @@ func (g *grant) requester() string { return cmp.Or(g.onBehalfOf, g.caller.Name) 
 
 // authorise is step 1: whether this caller may have the profile for this node.
 func authorise(ctx context.Context, records records, caller *access.Caller, r Request, csr *pki.CSR, now time.Time) (g *grant, err error) {
-	g = &grant{records: records, caller: caller, request: r, csr: csr, now: now, credential: caller.Serial}
+	g = &grant{records: records, caller: caller, request: r, csr: csr, now: now, parent: caller.Serial}
 	if g.cluster, err = records.Cluster(ctx, r.Cluster); err != nil {
 		return nil, err
 	}
 	if caller.ClusterID != 0 && caller.ClusterID != g.cluster.ID {
 		return nil, ca.NoCluster(r.Cluster)
 	}
-	// The commit check knows that a certificate's issuer is still trusted only through the cluster's revision.
-	if caller.Kind == access.KindCertificate && caller.ClusterRevision != g.cluster.Revision {
+	if r.Cluster == ca.SystemCluster && caller.Kind != access.KindService {
+		return nil, forbidden("every client of the service trusts the CA of cluster %q, so it signs only for the service itself. Use a CA of another cluster.", r.Cluster)
+	}
+	// Only the cluster's revision tells the commit check that a certificate's issuer is still trusted, or that a
+	// token still has its profiles.
+	if caller.ClusterID != 0 && caller.ClusterRevision != g.cluster.Revision {
 		return nil, store.ErrStale
 	}
 	if g.profile, err = g.cluster.Profile(r.Profile); err != nil {
@@ -76,7 +84,28 @@ func authorise(ctx context.Context, records records, caller *access.Caller, r Re
 	if err := g.byRole(ctx); err != nil {
 		return nil, err
 	}
+	if g.profile.Name == ca.NodeProfile && caller.Kind == access.KindToken && g.node != nil {
+		identity, err := records.Latest(ctx, g.cluster, g.node.Name, ca.NodeProfile, nil)
+		if err != nil {
+			return nil, err
+		}
+		g.enrolsFirst, g.enrolsAgain = identity == nil, identity != nil
+	}
+	g.guardAPIServerName()
 	return g, g.applyAdmission()
+}
+
+// guardAPIServerName has an operator decide where a credential that cannot get the API server's certificate asks for
+// one that would pass for it, as happens when the cluster's endpoint is a node's own address.
+func (g *grant) guardAPIServerName() {
+	role := g.caller.Role
+	weaker := role == ca.RoleKubelet || role == ca.RoleKubeSigner || role == ca.RoleSigner && !slices.Contains(g.caller.Scope.Profiles, ca.APIServerProfile)
+	if !weaker || g.node == nil || g.earlier != nil {
+		return
+	}
+	if name := policy.PosesAsAPIServer(g.cluster, g.profile, g.node); name != "" {
+		g.approvalReason = fmt.Sprintf("the certificate would have the name %q, and so pass for the API server", name)
+	}
 }
 
 func forbidden(format string, args ...any) error {
@@ -128,10 +157,25 @@ func (g *grant) byRole(ctx context.Context) (err error) {
 	if !profile.ForNodes() {
 		return forbidden("a node's credential obtains only the profiles of the node's roles, and %q is not for nodes. Use a signer token.", profile.Name)
 	}
+	if caller.Spent && profile.Name != ca.NodeProfile {
+		return caller.ErrSpent()
+	}
+	if err := g.checkNodeTTL(); err != nil {
+		return err
+	}
 	if err := g.findNode(ctx, name); err != nil || caller.Role != ca.RoleEnroll {
 		return err
 	}
 	return g.useOnce(ctx, tokenUse(caller, profile.Name, name))
+}
+
+// checkNodeTTL keeps a stolen node from outlasting its usual certificates. A longer max_ttl is for operators.
+func (g *grant) checkNodeTTL() error {
+	if g.ttl > g.profile.TTL {
+		return problem.New(problem.TTLTooLong, "ttl %s is above the %s that profile %q gives a node. Ask for less, or raise the profile's ttl.",
+			duration.Format(g.ttl), duration.Format(g.profile.TTL), g.profile.Name)
+	}
+	return nil
 }
 
 // selfClass is the class of a node's request for itself, as Kubernetes tells them apart.
@@ -185,6 +229,9 @@ func (g *grant) forGroup(ctx context.Context, name string) error {
 	if name == "" {
 		return problem.New(problem.Invalid, "a group's token does not know the new node's name; give it with node=NAME")
 	}
+	if err := g.checkNodeTTL(); err != nil {
+		return err
+	}
 	scope := g.caller.Scope
 	proposed, err := policy.ProposedNode(name, scope.Roles, g.csr)
 	if err != nil {
@@ -205,7 +252,7 @@ func (g *grant) forGroup(ctx context.Context, name string) error {
 
 // join proposes a node, which takes nothing from one that is registered.
 func (g *grant) join(ctx context.Context, proposed *ca.Node, rule policy.JoinRule) error {
-	g.node, g.joins, g.approvalReason = proposed, true, rule.ApprovalReason(proposed)
+	g.node, g.joins, g.approvalReason = proposed, true, cmp.Or(g.approvalReason, rule.ApprovalReason(proposed))
 	return assignFreeNames(ctx, g.records, g.cluster, g.node)
 }
 
@@ -219,11 +266,12 @@ func assignFreeNames(ctx context.Context, records records, c *ca.Cluster, n *ca.
 
 // applyAdmission applies what operators have set about who renews and which requests wait.
 func (g *grant) applyAdmission() error {
-	renews := g.class == ca.ClassSelfNodeClient || g.class == ca.ClassSelfNodeServer
+	renews := g.class == ca.ClassSelfNodeClient || g.class == ca.ClassSelfNodeServer || g.bootstraps && !g.mayBootstrap()
 	switch {
-	case g.earlier != nil || g.approvalReason != "":
+	case g.earlier != nil:
 	case renews && g.node.Renewal == ca.RenewalBlocked:
 		return problem.New(problem.RenewalBlocked, "an operator has stopped node %q from renewing. To undo that: caserver node admission %s --cluster %s --renewal auto", g.node.Name, g.node.Name, g.cluster.Name)
+	case g.approvalReason != "":
 	case renews && g.node.Renewal == ca.RenewalManual:
 		g.approvalReason = fmt.Sprintf("node %q renews only with approval", g.node.Name)
 	case g.cluster.Admission.NeedsApproval(g.class):

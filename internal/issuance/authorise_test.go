@@ -23,8 +23,9 @@ var now = time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
 type memory struct {
 	cluster *ca.Cluster
 	nodes   map[string]*ca.Node
-	// used is by single use, and kubelets by node.
-	used, kubelets map[string]*ca.Certificate
+	// used is by single use, and the others by node.
+	used, kubelets, identities map[string]*ca.Certificate
+	revokedBefore              string
 }
 
 func newMemory(t *testing.T) *memory {
@@ -37,7 +38,7 @@ func newMemory(t *testing.T) *memory {
 	for _, name := range c.CANames() {
 		c.CAs = append(c.CAs, &ca.CA{Name: name, Generations: []*ca.Generation{{State: ca.GenerationActive, Chain: []*x509.Certificate{{NotAfter: now.AddDate(9, 0, 0)}}}}})
 	}
-	m := &memory{c, map[string]*ca.Node{}, map[string]*ca.Certificate{}, map[string]*ca.Certificate{}}
+	m := &memory{c, map[string]*ca.Node{}, map[string]*ca.Certificate{}, map[string]*ca.Certificate{}, map[string]*ca.Certificate{}, ""}
 	for name, role := range map[string]string{"cp1": ca.ControlPlane, "w1": ca.Worker, "w2": ca.Worker} {
 		m.nodes[name] = &ca.Node{ID: int64(len(m.nodes) + 1), Name: name, DNSNames: []string{name}, Roles: []string{role}, Renewal: ca.RenewalAuto}
 	}
@@ -63,16 +64,24 @@ func (m *memory) UsedBy(_ context.Context, singleUse string) (*ca.Certificate, e
 	return m.used[singleUse], nil
 }
 
-func (m *memory) Latest(_ context.Context, _ *ca.Cluster, holder, _ string, _ []byte) (*ca.Certificate, error) {
+func (m *memory) Latest(_ context.Context, _ *ca.Cluster, holder, profile string, _ []byte) (*ca.Certificate, error) {
+	if profile == ca.NodeProfile {
+		return m.identities[holder], nil
+	}
 	return m.kubelets[holder], nil
 }
 
-func (m *memory) HoldsValid(_ context.Context, _ *ca.Cluster, holder, _ string) (bool, error) {
-	return m.kubelets[holder] != nil && m.kubelets[holder].RevokedAt.IsZero(), nil
+func (m *memory) Holdings(_ context.Context, _ *ca.Cluster, node string) (store.Holdings, error) {
+	held := m.kubelets[node]
+	return store.Holdings{Valid: held != nil && held.RevokedAt.IsZero(), RevokedKubelet: held != nil && !held.RevokedAt.IsZero()}, nil
+}
+
+func (m *memory) WasRevoked(_ context.Context, _ *ca.Cluster, node string) (bool, error) {
+	return m.revokedBefore == node, nil
 }
 
 func token(role ca.Role, node string, scope ca.Scope) *access.Caller {
-	return &access.Caller{Kind: access.KindToken, Actor: ca.Actor{Name: "token:t"}, TokenID: "t", Role: role, ClusterID: 1, Cluster: "prod", Node: node, Scope: scope}
+	return &access.Caller{Kind: access.KindToken, Actor: ca.Actor{Name: "token:t"}, TokenID: "t", Role: role, ClusterID: 1, Cluster: "prod", ClusterRevision: 10, Node: node, Scope: scope}
 }
 
 func certificate(role ca.Role, node string) *access.Caller {
@@ -198,6 +207,10 @@ func TestKubeSignerIsHeldToItsRequester(t *testing.T) {
 		"a revoked kubelet":   kubelet("system:node:w1", "w1", "requester_refused", func(m *memory) { m.kubelets["w1"] = &ca.Certificate{RevokedAt: now} }),
 		"a vacant name":       kubelet(bootstrap, "w1", "w1 bootstraps once", nil),
 		"a name in use":       kubelet(bootstrap, "w1", "requester_refused", holds),
+		"an enrolled worker":  kubelet(bootstrap, "w1", "requester_refused", func(m *memory) { m.identities["w1"] = &ca.Certificate{} }),
+		"a blocked worker":    kubelet(bootstrap, "w1", "renewal_blocked", func(m *memory) { m.nodes["w1"].Renewal = ca.RenewalBlocked }),
+		"a readmitted node":   kubelet("system:node:w1", "w1", "requester_refused", func(m *memory) { m.revokedBefore = "w1" }),
+		"a compromised CA":    kubelet("system:node:w1", "w1", "w1 once waits", func(m *memory) { m.cluster.CAs[0].Generations[0].Compromised = true }),
 		"the control plane":   kubelet(bootstrap, "cp1", "requester_refused", nil),
 		"a new node":          kubelet(bootstrap, "w3", "w3 bootstraps joins once waits", nil),
 		"with permission": kubelet(bootstrap, "cp1", "cp1 bootstraps once", func(m *memory) {

@@ -22,6 +22,7 @@ import (
 	"caserver/internal/pki"
 	"caserver/internal/policy"
 	"caserver/internal/problem"
+	"caserver/internal/revocation"
 	"caserver/internal/signer"
 	"caserver/internal/store"
 )
@@ -164,13 +165,13 @@ func (s *Service) decideAfresh(ctx context.Context, credential access.CachedCred
 	return d, err
 }
 
-// signAndCommit is steps 3 and 4. The commit also saves the node if the grant changes it, and then runs also, unless
+// signAndCommit is steps 3 and 4. The commit also makes the grant's changes to the node, and then runs also, unless
 // that is nil. Both are recorded as done by the given actor.
 func (s *Service) signAndCommit(ctx context.Context, d *decision, by ca.Actor, also func(*store.Tx, *ca.Cluster, *ca.Certificate) error) (_ *ca.Certificate, err error) {
 	c := &ca.Certificate{
 		Serial: pki.NewSerial(), ClusterID: d.cluster.ID, Cluster: d.cluster.Name, GenerationID: d.generation.ID,
 		CA: d.profile.CA, Profile: d.profile.Name, Holder: d.plan.Holder(), KeyHash: d.csr.KeyHash, Names: d.plan.SearchNames(),
-		IssuedAt: d.now, By: d.caller.Actor, OnBehalfOf: d.onBehalfOf, Class: d.class,
+		IssuedAt: d.now, By: d.caller.Actor, Parent: d.parent, OnBehalfOf: d.onBehalfOf, Class: d.class,
 	}
 	c.NotBefore, c.NotAfter = d.plan.Validity()
 	if c.DER, err = s.Signer.Sign(ctx, d.generation, d.plan, c.Serial); err != nil {
@@ -178,7 +179,7 @@ func (s *Service) signAndCommit(ctx context.Context, d *decision, by ca.Actor, a
 	}
 
 	candidate := &store.Candidate{Certificate: c, Conditions: store.Conditions{
-		ClusterRevision: d.cluster.Revision, TokenID: d.caller.TokenID, Credential: d.credential, SingleUse: d.singleUse,
+		ClusterRevision: d.cluster.Revision, TokenID: d.caller.TokenID, SingleUse: d.singleUse, First: d.enrolsFirst,
 	}}
 	if d.joins {
 		if d.node.ID, err = s.Store.NewNodeID(ctx); err != nil {
@@ -188,9 +189,9 @@ func (s *Service) signAndCommit(ctx context.Context, d *decision, by ca.Actor, a
 	if d.node != nil {
 		c.NodeID, candidate.NodeRevision = d.node.ID, d.node.Revision
 	}
-	if d.joins || d.bootstraps || also != nil {
+	if d.changesNode() || also != nil {
 		candidate.ChangeBy, candidate.Change = by, func(tx *store.Tx, cluster *ca.Cluster) error {
-			if err := d.saveNode(ctx, tx, cluster); err != nil || also == nil {
+			if err := d.changeNode(ctx, tx, cluster, c); err != nil || also == nil {
 				return err
 			}
 			return also(tx, cluster, c)
@@ -201,6 +202,27 @@ func (s *Service) signAndCommit(ctx context.Context, d *decision, by ca.Actor, a
 	}
 	s.OnIssue(c.Cluster, c.Profile)
 	return c, nil
+}
+
+func (d *decision) changesNode() bool {
+	return d.node != nil && (d.joins || d.bootstraps || d.enrolsAgain || d.node.Outdated)
+}
+
+// changeNode saves the node, and revokes what its new certificate has replaced.
+func (d *decision) changeNode(ctx context.Context, tx *store.Tx, c *ca.Cluster, certificate *ca.Certificate) error {
+	if err := d.saveNode(ctx, tx, c); err != nil {
+		return err
+	}
+	if d.enrolsAgain {
+		if err := revocation.EndEarlierIdentities(ctx, tx, c, certificate); err != nil {
+			return err
+		}
+	}
+	if d.node != nil && d.node.Outdated {
+		_, err := revocation.Reconcile(ctx, tx, c, d.node)
+		return err
+	}
+	return nil
 }
 
 // saveNode registers a node that joins. For one whose name a bootstrap token takes, it uses up the operator's

@@ -8,16 +8,19 @@ import (
 // A Reason is why a certificate was revoked (RFC 5280, section 5.3.1).
 type Reason int
 
-// The reasons that other rules refer to.
+// The reasons leave out those that are about CAs, and the hold, which could be undone.
 const (
+	Unspecified          Reason = 0
 	KeyCompromise        Reason = 1
+	AffiliationChanged   Reason = 3
+	Superseded           Reason = 4
 	CessationOfOperation Reason = 5
+	PrivilegeWithdrawn   Reason = 9
 )
 
-// reasons leaves out those that are about CAs, and the hold, which could be undone.
 var reasons = map[Reason]string{
-	0: "unspecified", KeyCompromise: "keyCompromise", 3: "affiliationChanged", 4: "superseded",
-	CessationOfOperation: "cessationOfOperation", 9: "privilegeWithdrawn",
+	Unspecified: "unspecified", KeyCompromise: "keyCompromise", AffiliationChanged: "affiliationChanged", Superseded: "superseded",
+	CessationOfOperation: "cessationOfOperation", PrivilegeWithdrawn: "privilegeWithdrawn",
 }
 
 func (r Reason) String() string { return reasons[r] }
@@ -26,7 +29,7 @@ func (r Reason) String() string { return reasons[r] }
 func ParseReason(text string) (Reason, error) {
 	word := strings.NewReplacer("-", "", "_", "", " ", "").Replace(text)
 	for reason, name := range reasons {
-		if strings.EqualFold(word, name) || word == "" && reason == 0 {
+		if strings.EqualFold(word, name) || word == "" && reason == Unspecified {
 			return reason, nil
 		}
 	}

@@ -1,8 +1,10 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"caserver/internal/ca"
@@ -69,14 +71,32 @@ func (r JoinRule) ApprovalReason(n *ca.Node) string {
 		return "a new control-plane or etcd node always needs approval"
 	}
 	for _, name := range n.DNSNames {
-		if !matchesAny(r.Names, name) {
-			return fmt.Sprintf("the new node's name %q is not among those that may join unasked (%s)", name, problem.List(r.Names))
+		if slices.Contains(strings.Split(name, "."), "localhost") {
+			return fmt.Sprintf("the new node's name %q means every machine", name)
 		}
 	}
-	for _, ip := range n.IPs {
-		if !inRanges(r.Ranges, ip) {
-			return fmt.Sprintf("the new node's address %s is not among those that may join unasked (%s)", ip, problem.List(pki.Texts(r.Ranges)))
+	nameFits := func(pattern, name string) bool { return matchesAny([]string{pattern}, name) }
+	return cmp.Or(fitEachOnce("name", n.DNSNames, r.Names, nameFits), fitEachOnce("address", n.IPs, r.Ranges, netip.Prefix.Contains))
+}
+
+// fitEachOnce returns why some values do not each have a pattern to themselves, or "". Otherwise one machine could
+// take all the names or addresses of its group.
+func fitEachOnce[Value, Pattern any](what string, values []Value, patterns []Pattern, fits func(Pattern, Value) bool) string {
+	unused := slices.Clone(patterns)
+	for _, value := range values {
+		fitsValue := func(pattern Pattern) bool { return fits(pattern, value) }
+		if i := slices.IndexFunc(unused, fitsValue); i >= 0 {
+			unused = slices.Delete(unused, i, i+1)
+			continue
 		}
+		if slices.ContainsFunc(patterns, fitsValue) {
+			return fmt.Sprintf("the new node's %s %v is its second in one pattern or range, and only one may join unasked", what, value)
+		}
+		var texts []string
+		for _, pattern := range patterns {
+			texts = append(texts, fmt.Sprint(pattern))
+		}
+		return fmt.Sprintf("the new node's %s %v is not among those that may join unasked (%s)", what, value, problem.List(texts))
 	}
 	return ""
 }

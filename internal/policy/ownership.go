@@ -10,29 +10,34 @@ import (
 // Each name and address belongs to one node of a cluster. A node with a dotted name also gets its first label, as a
 // short name, while no other node has that. The functions here decide on the present owners, which the caller looks up.
 
-// WantedNames lists the names and addresses that a node would have if no other node had any.
+// WantedNames lists all the names and addresses that a node could have.
 func WantedNames(c *ca.Cluster, n *ca.Node) []string {
-	return append(n.Hosts(), wantedShortNames(c, n)...)
+	return append(n.Hosts(), wantedShortNames(c, n, nil)...)
 }
 
-func wantedShortNames(c *ca.Cluster, n *ca.Node) (wanted []string) {
+// wantedShortNames lists the short names that the node has, and those of its names that are not among the earlier ones.
+// So a node that joined by itself, and got none, does not gain one from an edit of something else.
+func wantedShortNames(c *ca.Cluster, n *ca.Node, earlier []string) (wanted []string) {
 	reserved := APIServerNames(c)
 	for _, name := range n.DNSNames {
-		if short := shortForm(name); short != "" && !slices.Contains(n.DNSNames, short) && !slices.Contains(reserved, short) {
+		short := shortForm(name)
+		free := short != "" && !slices.Contains(n.DNSNames, short) && !slices.Contains(reserved, short)
+		if free && (slices.Contains(n.ShortNames, short) || !slices.Contains(earlier, name)) {
 			wanted = appendNew(wanted, short)
 		}
 	}
 	return wanted
 }
 
-// AssignNames sets a node's short names, given the owners of its WantedNames. It refuses a name or address that
+// AssignNames sets a node's short names, given its earlier DNS names and the owners of its WantedNames.
+// It refuses a name or address that
 // another node has in full, and returns the short names that others must give up because this node has them in full.
-func AssignNames(c *ca.Cluster, n *ca.Node, owners []ca.NameOwner) (displaced []ca.NameOwner, err error) {
+func AssignNames(c *ca.Cluster, n *ca.Node, earlier []string, owners []ca.NameOwner) (displaced []ca.NameOwner, err error) {
 	if err := checkNotAPIServer(c, n); err != nil {
 		return nil, err
 	}
 	hosts := n.Hosts()
-	n.ShortNames = wantedShortNames(c, n)
+	n.ShortNames = wantedShortNames(c, n, earlier)
 	for _, owner := range owners {
 		switch {
 		case owner.NodeID == n.ID:
@@ -48,8 +53,9 @@ func AssignNames(c *ca.Cluster, n *ca.Node, owners []ca.NameOwner) (displaced []
 }
 
 // AssignFreeNames is AssignNames for a node that asks to join, which takes nothing from one that is registered.
+// It gets no short name, since the patterns that let it in say nothing about those.
 func AssignFreeNames(c *ca.Cluster, n *ca.Node, owners []ca.NameOwner) error {
-	displaced, err := AssignNames(c, n, owners)
+	displaced, err := AssignNames(c, n, n.DNSNames, owners)
 	if len(displaced) > 0 {
 		return nameTaken(c, displaced[0])
 	}

@@ -32,7 +32,10 @@ func (r *Registry) Report(ctx context.Context, cluster, node string, report ca.R
 	if err != nil {
 		return err
 	}
-	if saved, err := r.Store.SaveReport(ctx, c, node, report); saved || err != nil {
+	switch saved, outdated, err := r.Store.SaveReport(ctx, c, node, report); {
+	case err == nil && saved && outdated:
+		return r.Store.Change(ctx, ca.ServiceActor, cluster, func(tx *store.Tx, c *ca.Cluster) error { return reconcile(ctx, tx, c, node) })
+	case err != nil || saved:
 		return err
 	}
 	n, err := r.Store.Node(ctx, c, node)

@@ -1,11 +1,11 @@
-// Package revocation ends certificates and nodes, and publishes the revocation lists.
+// Package revocation ends certificates, tokens and nodes, with what descends from them, and publishes the revocation lists.
 package revocation
 
 import (
 	"bytes"
 	"context"
 	"crypto/x509"
-	"fmt"
+	"errors"
 	"slices"
 	"sync"
 
@@ -37,35 +37,33 @@ type Selection struct {
 	// Key is a public key, a certificate, a CSR or a key's hash.
 	Key     string
 	Profile string
-	Reason  string
 }
 
-// A Result says what a revocation has ended.
-type Result struct {
-	Revoked        []pki.Serial
-	AlreadyRevoked int
-	TokensRevoked  int
-	// Warnings say who will go on accepting the certificates.
-	Warnings []string
+// Options say why certificates are revoked.
+type Options struct {
+	Reason string
+	// DryRun lists what would end, and changes nothing.
+	DryRun bool
 }
 
 // Certificate revokes one serial.
-func (s *Service) Certificate(ctx context.Context, caller *access.Caller, serial, reason string) (*Result, error) {
+func (s *Service) Certificate(ctx context.Context, caller *access.Caller, serial string, o Options) (*Result, error) {
 	certificate, err := caller.FindCertificate(ctx, &s.Store.Reader, serial)
 	if err != nil {
 		return nil, err
 	}
-	return s.bySerial(ctx, caller, certificate, reason)
+	return s.bySerial(ctx, caller, certificate, o)
 }
 
-func (s *Service) bySerial(ctx context.Context, caller *access.Caller, certificate *ca.Certificate, reason string) (*Result, error) {
-	return s.revoke(ctx, caller, certificate.Cluster, reason, func(tx *store.Tx, reason pki.Reason) ([]store.Revoked, error) {
-		return tx.RevokeSerial(ctx, certificate.Serial, reason)
+func (s *Service) bySerial(ctx context.Context, caller *access.Caller, certificate *ca.Certificate, o Options) (*Result, error) {
+	return s.change(ctx, caller.Actor, certificate.Cluster, o, func(e *ending, reason pki.Reason) error {
+		e.expiredToo = true
+		return e.selected(ctx, []pki.Serial{certificate.Serial}, reason)
 	})
 }
 
 // Selection revokes by certificate file, by holder or by key.
-func (s *Service) Selection(ctx context.Context, caller *access.Caller, sel Selection) (*Result, error) {
+func (s *Service) Selection(ctx context.Context, caller *access.Caller, sel Selection, o Options) (*Result, error) {
 	given := slices.DeleteFunc([]string{sel.Certificate, sel.Holder, sel.Key}, func(text string) bool { return text == "" })
 	if len(given) != 1 || sel.Profile != "" && sel.Holder == "" {
 		return nil, problem.New(problem.Invalid, "give exactly one of certificate, holder and key; profile goes only with holder")
@@ -79,9 +77,9 @@ func (s *Service) Selection(ctx context.Context, caller *access.Caller, sel Sele
 	}
 	switch {
 	case sel.Holder != "":
-		return s.byHolder(ctx, &scoped, sel)
+		return s.byHolder(ctx, &scoped, sel, o)
 	case sel.Key != "":
-		return s.byKey(ctx, &scoped, sel)
+		return s.byKey(ctx, &scoped, sel, o)
 	}
 	chain, err := pki.ParseCertificates([]byte(sel.Certificate))
 	if err != nil {
@@ -96,10 +94,10 @@ func (s *Service) Selection(ctx context.Context, caller *access.Caller, sel Sele
 	} else if err != nil {
 		return nil, err
 	}
-	return s.bySerial(ctx, caller, certificate, sel.Reason)
+	return s.bySerial(ctx, caller, certificate, o)
 }
 
-func (s *Service) byHolder(ctx context.Context, caller *access.Caller, sel Selection) (*Result, error) {
+func (s *Service) byHolder(ctx context.Context, caller *access.Caller, sel Selection, o Options) (*Result, error) {
 	if caller.Cluster == "" {
 		return nil, problem.New(problem.Invalid, "a holder belongs to a cluster; give cluster")
 	}
@@ -112,16 +110,19 @@ func (s *Service) byHolder(ctx context.Context, caller *access.Caller, sel Selec
 			return nil, err
 		}
 	}
-	return s.revoke(ctx, caller, caller.Cluster, sel.Reason, func(tx *store.Tx, reason pki.Reason) ([]store.Revoked, error) {
-		revoked, err := tx.RevokeHolder(ctx, holder, sel.Profile, reason)
-		if err == nil && len(revoked) == 0 {
+	return s.change(ctx, caller.Actor, caller.Cluster, o, func(e *ending, reason pki.Reason) error {
+		serials, err := e.tx.SerialsOfHolder(ctx, holder, sel.Profile)
+		if err == nil {
+			err = e.selected(ctx, serials, reason)
+		}
+		if err == nil && len(e.seen) == 0 {
 			err = problem.New(problem.NotFound, "%.100q holds no such certificate in cluster %q. Check the holder with: caserver certificate list --cluster %s", holder, caller.Cluster, caller.Cluster)
 		}
-		return revoked, err
+		return err
 	})
 }
 
-func (s *Service) byKey(ctx context.Context, caller *access.Caller, sel Selection) (*Result, error) {
+func (s *Service) byKey(ctx context.Context, caller *access.Caller, sel Selection, o Options) (*Result, error) {
 	hash, isDigest := pki.ParseDigest(sel.Key)
 	if !isDigest {
 		keys, err := pki.ParsePublicKeys([]byte(sel.Key))
@@ -137,115 +138,78 @@ func (s *Service) byKey(ctx context.Context, caller *access.Caller, sel Selectio
 	if owner == nil || owner.Holder == "" || !caller.Sees(owner.Cluster) {
 		return nil, problem.New(problem.NotFound, "no certificate was issued for the key %s. A CA's own key is ended by rotating the CA as compromised.", pki.KeyHash(hash))
 	}
-	return s.revoke(ctx, caller, owner.Cluster, sel.Reason, func(tx *store.Tx, reason pki.Reason) ([]store.Revoked, error) {
-		return tx.RevokeKeys(ctx, [][]byte{hash[:]}, reason)
-	})
-}
-
-// Node revokes a node: its certificates and tokens end, and it gets no more until it is readmitted.
-func (s *Service) Node(ctx context.Context, by ca.Actor, cluster, node, reasonText string) (result *Result, err error) {
-	reason, err := parseReason(reasonText)
-	if err != nil {
-		return nil, err
-	}
-	err = s.Store.ChangeNode(ctx, by, cluster, node, func(tx *store.Tx, c *ca.Cluster, n *ca.Node) error {
-		result, err = revokeNode(ctx, tx, c, n, "node.revoke", reason)
-		return err
-	})
-	return result, err
-}
-
-// DeleteNode revokes a node and forgets it.
-func (s *Service) DeleteNode(ctx context.Context, by ca.Actor, cluster, node string) error {
-	return s.Store.ChangeNode(ctx, by, cluster, node, func(tx *store.Tx, c *ca.Cluster, n *ca.Node) error {
-		if _, err := revokeNode(ctx, tx, c, n, "node.delete", pki.CessationOfOperation); err != nil {
+	return s.change(ctx, caller.Actor, owner.Cluster, o, func(e *ending, reason pki.Reason) error {
+		e.keys = [][]byte{hash[:]}
+		serials, err := e.tx.SerialsOfKeys(ctx, e.keys)
+		if err != nil {
 			return err
 		}
-		return tx.DeleteNode(ctx, c, n)
+		return e.selected(ctx, serials, reason)
 	})
 }
 
-func revokeNode(ctx context.Context, tx *store.Tx, c *ca.Cluster, n *ca.Node, action string, reason pki.Reason) (*Result, error) {
-	revoked, tokens, err := tx.RevokeNode(ctx, c, n, reason)
-	if err != nil {
+// Token revokes a token, and the enrolment tokens that an operator's made. As compromised it ends all that descends
+// from it, even if the token itself has ended already.
+func (s *Service) Token(ctx context.Context, caller *access.Caller, id string, compromised, dryRun bool) (*Result, error) {
+	t, err := caller.FindToken(ctx, s.Store, id)
+	switch {
+	case err != nil:
 		return nil, err
+	case compromised && caller.Role == ca.RoleEnroll:
+		return nil, problem.New(problem.Forbidden, "a token cannot declare itself compromised. Use an operator's token.")
+	case t.Revoked && !compromised:
+		return nil, access.ErrNoToken
 	}
-	result, err := finish(ctx, tx, c, revoked, reason)
-	if err != nil {
-		return nil, err
-	}
-	tx.Record(action, n.Name, "%d certificates and %d tokens revoked", len(result.Revoked), tokens)
-	result.TokensRevoked = tokens
-	if c.Kind == ca.KindKubernetes && n.Has(ca.ServiceAccountRoles...) {
-		result.Warnings = append(result.Warnings, "The node had the service-account key, which signs a token for any account. If it may be in other hands: caserver service-account rotate --cluster "+c.Name)
-	}
-	return result, nil
-}
-
-func parseReason(text string) (pki.Reason, error) {
-	reason, err := pki.ParseReason(text)
-	if err != nil {
-		return 0, problem.New(problem.Invalid, "%v", err)
-	}
-	return reason, nil
-}
-
-func (s *Service) revoke(ctx context.Context, caller *access.Caller, cluster, text string, choose func(*store.Tx, pki.Reason) ([]store.Revoked, error)) (result *Result, err error) {
-	reason, err := parseReason(text)
-	if err != nil {
-		return nil, err
-	}
-	err = s.Store.Change(ctx, caller.Actor, cluster, func(tx *store.Tx, c *ca.Cluster) error {
-		revoked, err := choose(tx, reason)
-		if err == nil {
-			result, err = finish(ctx, tx, c, revoked, reason)
+	return s.change(ctx, caller.Actor, t.Cluster, Options{DryRun: dryRun}, func(e *ending, _ pki.Reason) error {
+		if compromised {
+			e.tx.Record("token.compromise", t.ID, "role %s; all that descends from it is revoked", t.Role)
+			return e.descendants(ctx, []string{t.ID}, nil, "token "+t.ID+" is compromised")
+		}
+		if err := e.tokens(ctx, []string{t.ID}, ""); err != nil {
+			return err
+		}
+		// An admin's tokens stay, or the admin's own could never be replaced.
+		if t.Role == ca.RoleOperator {
+			made, err := e.tx.TokensMadeBy(ctx, t.ID)
+			if err == nil {
+				err = e.tokens(ctx, made, "token "+t.ID+", which made it, was revoked")
+			}
+			if err != nil {
+				return err
+			}
+		}
+		obtained, err := e.tx.HasObtained(ctx, t.ID, nil)
+		if obtained && t.ID != caller.TokenID {
+			e.warn("What the token obtained stays valid, and a node or kubelet certificate among that renews itself. If the token may have leaked: caserver token revoke " + t.ID + " --compromised")
 		}
 		return err
 	})
-	return result, err
 }
 
-// finish widens the revocation to all certificates of a compromised key, records it, and says who will ignore it.
-func finish(ctx context.Context, tx *store.Tx, c *ca.Cluster, revoked []store.Revoked, reason pki.Reason) (*Result, error) {
-	if reason == pki.KeyCompromise {
-		more, err := tx.RevokeKeys(ctx, store.Map(revoked, func(r store.Revoked) []byte { return r.KeyHash }), reason)
-		if err != nil {
-			return nil, err
-		}
-		revoked = append(revoked, more...)
+var errDryRun = problem.New(problem.Conflict, "the dry run is over")
+
+// change runs end under the lock of a cluster, or with "" of the whole service. A dry run takes the same steps and
+// rolls them back, so the two cannot come to differ.
+func (s *Service) change(ctx context.Context, by ca.Actor, cluster string, o Options, end func(*ending, pki.Reason) error) (result *Result, err error) {
+	reason, err := pki.ParseReason(o.Reason)
+	if err != nil {
+		return nil, problem.New(problem.Invalid, "%v", err)
 	}
-	result := &Result{}
-	seen := map[string]bool{}
-	for _, r := range revoked {
-		serial := pki.Serial(r.Serial).String()
-		if seen[serial] {
-			continue
+	run := func(tx *store.Tx, c *ca.Cluster) error {
+		e := newEnding(tx, c)
+		result, e.DryRun = &e.Result, o.DryRun
+		if err := end(e, reason); err != nil || !o.DryRun {
+			return err
 		}
-		if seen[serial] = true; r.Already {
-			result.AlreadyRevoked++
-		} else {
-			result.Revoked = append(result.Revoked, r.Serial)
-			tx.Record("certificate.revoke", serial, "profile %s, holder %s, reason %s", r.Profile, r.Holder, reason)
-		}
-		if warning := warn(c, r); warning != "" && !slices.Contains(result.Warnings, warning) {
-			result.Warnings = append(result.Warnings, warning)
-		}
+		return errDryRun
+	}
+	if cluster == "" {
+		err = s.Store.ChangeService(ctx, by, func(tx *store.Tx) error { return run(tx, nil) })
+	} else {
+		err = s.Store.Change(ctx, by, cluster, run)
+	}
+	if err != nil && !errors.Is(err, errDryRun) {
+		return nil, err
 	}
 	return result, nil
-}
-
-// warn says in plain words when the certificate's consumer will go on accepting it.
-func warn(c *ca.Cluster, r store.Revoked) string {
-	kubernetes := c.Kind == ca.KindKubernetes
-	switch {
-	case r.CA == ca.NodeCA:
-		return ""
-	case kubernetes && r.Profile == ca.KubeletProfile:
-		return "kube-apiserver checks no revocation list, so a kubelet certificate works there until it expires, though it can no longer be renewed. Delete the Node object to limit it; only replacing the CA ends it early."
-	case kubernetes && (r.CA == ca.KubernetesCA || r.CA == ca.FrontProxyCA):
-		return fmt.Sprintf("kube-apiserver and its clients check no revocation list, so a certificate from CA %[1]q works until it expires. Remove the RBAC bindings of its user and groups where you can (system:masters has none to remove); to end it now, run: caserver ca rotate %[1]s --cluster %[2]s", r.CA, c.Name)
-	case kubernetes && r.CA == ca.EtcdCA:
-		return "etcd refuses it only if started with --client-crl-file and --peer-crl-file, and once the new CRL is on its disk; the agent puts it there. Open connections stay open until etcd restarts."
-	}
-	return fmt.Sprintf("Only programs that check the revocation list of CA %q will refuse it, once they have fetched the new one. For others it works until it expires or the CA is replaced.", r.CA)
 }

@@ -124,7 +124,7 @@ func takeStep(ctx context.Context, tx *store.Tx, authority *ca.CA, p progress) e
 	// Whoever had a node's files has its kube-signer's token, and could make more until its identity was retired.
 	// Honest agents make new ones.
 	if r.Compromised {
-		if err := tx.DeleteSignerTokens(ctx); err != nil {
+		if _, err := tx.RevokeSignerTokens(ctx, "a compromised CA is being replaced"); err != nil {
 			return err
 		}
 	}

@@ -20,7 +20,7 @@ const (
 func selectCertificates(source string) string {
 	return `
 		SELECT c.serial, c.cluster_id, c.generation_id, coalesce(c.node_id, 0), k.name, c.ca, c.profile, c.holder, c.key_hash,
-			c.not_before, c.not_after, c.issued_at, c.actor, c.source, c.on_behalf_of, c.class, c.imported, c.der,
+			c.not_before, c.not_after, c.issued_at, c.actor, c.source, c.on_behalf_of, c.class, c.imported, c.parent, c.der,
 			(SELECT number FROM generations WHERE id = c.generation_id), ` + isNewest + `, v.revoked_at, coalesce(v.reason, 0)
 		FROM (` + source + `) c
 		JOIN LATERAL (SELECT name FROM clusters WHERE id = c.cluster_id AND deleted_at IS NULL LIMIT 1) k ON true
@@ -32,7 +32,7 @@ func scanCertificate(row pgx.CollectableRow) (*ca.Certificate, error) {
 	var keyHash []byte
 	var revokedAt *time.Time
 	err := row.Scan((*[]byte)(&c.Serial), &c.ClusterID, &c.GenerationID, &c.NodeID, &c.Cluster, &c.CA, &c.Profile, &c.Holder, &keyHash,
-		&c.NotBefore, &c.NotAfter, &c.IssuedAt, &c.By.Name, &c.By.Source, &c.OnBehalfOf, &c.Class, &c.Imported, &c.DER,
+		&c.NotBefore, &c.NotAfter, &c.IssuedAt, &c.By.Name, &c.By.Source, &c.OnBehalfOf, &c.Class, &c.Imported, (*[]byte)(&c.Parent), &c.DER,
 		&c.Generation, &c.Newest, &revokedAt, (*int)(&c.Reason))
 	copy(c.KeyHash[:], keyHash)
 	c.NotBefore, c.NotAfter, c.IssuedAt, c.RevokedAt = c.NotBefore.UTC(), c.NotAfter.UTC(), c.IssuedAt.UTC(), utc(revokedAt)
@@ -66,10 +66,35 @@ func (r *Reader) Latest(ctx context.Context, c *ca.Cluster, holder, profile stri
 		ORDER BY sha256(der) = $4 DESC, issued_at DESC LIMIT 1)`, c.ID, holder, profile, list(fingerprint))
 }
 
-// HoldsValid reports whether a holder has any certificate of a profile that is neither revoked nor expired.
-func (r *Reader) HoldsValid(ctx context.Context, c *ca.Cluster, holder, profile string) (bool, error) {
-	return first(ctx, r, pgx.RowTo[bool], `SELECT true FROM certificates c
-		WHERE (holder, cluster_id, profile) = ($2, $1, $3) AND not_after > $4 AND NOT `+isRevoked+` LIMIT 1`, c.ID, holder, profile, r.store.Now())
+// Holdings sum up a node's certificates that have not expired.
+type Holdings struct {
+	// Valid says that one is not revoked, and RevokedKubelet that a kubelet's is.
+	Valid, RevokedKubelet bool
+}
+
+// Holdings looks at every profile but that of people, who may be named like a node.
+func (r *Reader) Holdings(ctx context.Context, c *ca.Cluster, node string) (Holdings, error) {
+	const held = "SELECT FROM certificates c WHERE holder = $2 AND cluster_id = $1 AND not_after > $3 AND "
+	return first(ctx, r, pgx.RowToStructByPos[Holdings], "SELECT EXISTS ("+held+"profile <> $4 AND NOT "+isRevoked+"), EXISTS ("+held+"profile = $5 AND "+isRevoked+")",
+		c.ID, node, r.store.Now(), ca.UserProfile, ca.KubeletProfile)
+}
+
+// A Held is a node's certificate that is neither revoked nor expired.
+type Held struct {
+	Serial  pki.Serial
+	Profile string
+	// Names are its CN and SANs, in lower case.
+	Names []string
+	InUse bool
+}
+
+// HeldBy lists a node's valid certificates.
+func (r *Reader) HeldBy(ctx context.Context, c *ca.Cluster, n *ca.Node) ([]Held, error) {
+	return all(ctx, r, pgx.RowToStructByPos[Held], `
+		SELECT serial, profile, names,
+			coalesce((SELECT c.serial = coalesce(o.lagging, o.serial) FROM holders o WHERE (o.cluster_id, o.holder, o.profile) = (c.cluster_id, c.holder, c.profile)), false)
+		FROM (SELECT * FROM certificates WHERE holder = $2 AND cluster_id = $1 OFFSET 0) c WHERE node_id = $3 AND not_after > $4 AND NOT `+isRevoked,
+		c.ID, n.Name, n.ID, r.store.Now())
 }
 
 // A KeyOwner is who a key belongs to. A CA's key has no cluster or holder.
@@ -99,7 +124,7 @@ func (tx *Tx) ImportCertificate(ctx context.Context, c *ca.Certificate) (added b
 				holder, key_hash, names, actor, on_behalf_of, source, class, der)
 			VALUES ($1, $2, $3, $4, $5, $6, true, $7, $8, $9, $10, $11, $12, $13, '', $14, '', $15)
 			ON CONFLICT (serial) DO UPDATE SET cluster_id = $4, generation_id = $5, node_id = $6, holder = $10, imported = true, ca = $8, profile = $9
-			WHERE o.der = $15 AND (SELECT deleted_at IS NOT NULL FROM clusters WHERE id = o.cluster_id)
+			WHERE o.der = $15 AND (o.cluster_id = $4 AND o.node_id IS NULL AND o.holder = $10 OR (SELECT deleted_at IS NOT NULL FROM clusters WHERE id = o.cluster_id))
 			RETURNING *
 		), new_key AS (
 			INSERT INTO keys (hash, cluster, holder) SELECT key_hash, $16, holder FROM c ON CONFLICT DO NOTHING

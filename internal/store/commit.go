@@ -11,7 +11,6 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"caserver/internal/ca"
-	"caserver/internal/pki"
 	"caserver/internal/problem"
 )
 
@@ -34,11 +33,12 @@ var (
 type Conditions struct {
 	ClusterRevision int64
 	NodeRevision    int64
-	// TokenID must exist, and the certificate with serial Credential must not be revoked.
-	TokenID    string
-	Credential pki.Serial
+	// TokenID must not be revoked. Nor must the certificate's parent be.
+	TokenID string
 	// SingleUse names something that allows one certificate only. It must be unused, and is used up.
 	SingleUse string
+	// First says that the holder must never have had a certificate of this profile.
+	First bool
 }
 
 // A Candidate is a signed certificate that has yet to be committed.
@@ -150,14 +150,15 @@ func queueCommit(batch *pgx.Batch, candidates []*Candidate) []error {
 	clusters := Map(candidates, func(c c) int64 { return c.ClusterID })
 	verdicts := slices.Repeat([]error{ErrStale}, len(candidates))
 	batch.Queue(`SELECT commit_certificates($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12,
-		$13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24)`,
+		$13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25)`,
 		slices.Compact(slices.Sorted(slices.Values(clusters))),
 
 		Map(candidates, func(c c) int64 { return c.ClusterRevision }),
 		Map(candidates, func(c c) int64 { return c.NodeRevision }),
 		Map(candidates, func(c c) string { return c.TokenID }),
-		Map(candidates, func(c c) []byte { return c.Credential }),
+		Map(candidates, func(c c) []byte { return c.Parent }),
 		Map(candidates, func(c c) string { return c.SingleUse }),
+		Map(candidates, func(c c) bool { return c.First }),
 
 		Map(candidates, func(c c) []byte { return c.Serial }),
 		clusters,

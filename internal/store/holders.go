@@ -1,8 +1,6 @@
 package store
 
 import (
-	"slices"
-
 	"github.com/jackc/pgx/v5"
 
 	"caserver/internal/pki"
@@ -38,14 +36,21 @@ func holdersAfterReport(batch *pgx.Batch, clusterID int64, node string, profiles
 
 // holdersAfterRevocation stops revoked certificates from alerting. Of a holder's newest and the older one that it
 // uses, one that is not revoked stands for both. A holder that has neither is dropped.
-func holdersAfterRevocation(batch *pgx.Batch, clusterID int64, revoked []Revoked) {
-	holders := slices.Compact(slices.Sorted(slices.Values(Map(revoked, func(r Revoked) string { return r.Holder }))))
-	serials := Map(revoked, func(r Revoked) []byte { return r.Serial })
-	const ofHolders = "cluster_id = $1 AND holder = ANY($2)"
+func holdersAfterRevocation(batch *pgx.Batch, serials [][]byte) {
 	batch.Queue(`
+		WITH affected AS MATERIALIZED (
+			SELECT h.ctid AS place, h.serial, h.lagging, h.reported,
+				(SELECT true FROM revocations WHERE serial = h.serial) IS NULL AS newest_good,
+				h.lagging IS NOT NULL AND (SELECT true FROM revocations WHERE serial = h.lagging) IS NULL AS lagging_good
+			FROM (
+				SELECT DISTINCT v.cluster_id, v.holder, v.profile
+				FROM unnest($1::bytea[]) s (serial), LATERAL (SELECT * FROM revocations WHERE serial = s.serial OFFSET 0) v
+			) v, LATERAL (SELECT ctid, * FROM holders WHERE (cluster_id, holder, profile) = (v.cluster_id, v.holder, v.profile) OFFSET 0) h
+		), dropped AS (
+			DELETE FROM holders WHERE ctid = ANY(ARRAY(SELECT place FROM affected WHERE NOT newest_good AND NOT lagging_good))
+		)
 		SELECT set_holders(array_agg(kept), array_agg(kept), array_agg(reported)) FROM (
-			SELECT reported, CASE WHEN serial = ANY($3) THEN lagging ELSE serial END AS kept
-			FROM holders WHERE `+ofHolders+` AND (serial = ANY($3)) <> (lagging = ANY($3))
-		) h HAVING count(*) > 0`, clusterID, holders, serials)
-	batch.Queue("DELETE FROM holders WHERE "+ofHolders+" AND serial = ANY($3)", clusterID, holders, serials)
+			SELECT reported, CASE WHEN newest_good THEN serial ELSE lagging END AS kept
+			FROM affected WHERE lagging IS NOT NULL AND newest_good <> lagging_good
+		) h HAVING count(*) > 0`, serials)
 }

@@ -63,8 +63,9 @@ func (r *Reader) FindNodes(ctx context.Context, c *ca.Cluster, f NodeFilter, pag
 	return nodes, cursor, err
 }
 
-// SaveReport replaces a node's report. It reports false if the node does not exist or is revoked.
-func (s *Store) SaveReport(ctx context.Context, c *ca.Cluster, node string, report ca.Report) (saved bool, err error) {
+// SaveReport replaces a node's report. It reports false if the node does not exist or is revoked, and says whether the
+// node is outdated.
+func (s *Store) SaveReport(ctx context.Context, c *ca.Cluster, node string, report ca.Report) (saved, outdated bool, err error) {
 	profiles, inUse := []string{}, [][]byte{}
 	for profile, serial := range report.Certificates {
 		profiles, inUse = append(profiles, profile), append(inUse, serial)
@@ -86,9 +87,10 @@ func (s *Store) SaveReport(ctx context.Context, c *ca.Cluster, node string, repo
 		return nil
 	})
 	holdersAfterReport(&batch, c.ID, node, profiles, inUse, report.Agent != "")
+	batch.Queue("SELECT EXISTS (SELECT FROM nodes WHERE cluster_id = $1 AND name = $2 AND outdated)", c.ID, node).QueryRow(func(row pgx.Row) error { return row.Scan(&outdated) })
 	batch.Queue("COMMIT")
 	err = s.send(ctx, &batch)
-	return saved, err
+	return saved, outdated, err
 }
 
 // AssignmentState is what a node's assignment is derived from.

@@ -10,30 +10,34 @@ import (
 )
 
 const selectTokens = `
-	SELECT t.id, t.secret_hash, t.role, coalesce(t.cluster_id, 0), coalesce(t.node_id, 0),
-		coalesce((SELECT name FROM clusters WHERE id = t.cluster_id), ''), coalesce((SELECT name FROM nodes WHERE id = t.node_id), ''),
-		t.scope, t.created_by, t.created_at, t.expires_at FROM tokens t `
+	SELECT t.id, t.secret_hash, t.role, coalesce(t.cluster_id, 0), coalesce(t.node_id, 0), coalesce(k.name, ''), coalesce(n.name, ''),
+		t.scope, t.created_by, t.created_at, t.expires_at, t.revoked_at IS NOT NULL, coalesce(k.revision, 0),
+		coalesce((SELECT true FROM single_uses u WHERE u.id = 'token:' || t.id || '/node/' || n.name), false)
+	FROM tokens t
+	LEFT JOIN LATERAL (SELECT name, revision FROM clusters WHERE id = t.cluster_id LIMIT 1) k ON true
+	LEFT JOIN LATERAL (SELECT name FROM nodes WHERE id = t.node_id LIMIT 1) n ON true `
 
 func scanToken(row pgx.CollectableRow) (*ca.Token, error) {
 	t := &ca.Token{}
 	var expiresAt *time.Time
-	err := row.Scan(&t.ID, &t.SecretHash, &t.Role, &t.ClusterID, &t.NodeID, &t.Cluster, &t.Node, &t.Scope, &t.CreatedBy, &t.CreatedAt, &expiresAt)
+	err := row.Scan(&t.ID, &t.SecretHash, &t.Role, &t.ClusterID, &t.NodeID, &t.Cluster, &t.Node, &t.Scope, &t.CreatedBy, &t.CreatedAt, &expiresAt,
+		&t.Revoked, &t.ClusterRevision, &t.Enrolled)
 	t.CreatedAt, t.ExpiresAt = t.CreatedAt.UTC(), utc(expiresAt)
 	return t, err
 }
 
-// Token returns nil for one that never was or is revoked.
+// Token returns nil for one that never was.
 func (r *Reader) Token(ctx context.Context, id string) (*ca.Token, error) {
 	return first(ctx, r, scanToken, selectTokens+"WHERE t.id = $1", id)
 }
 
-// Tokens lists unexpired tokens, newest first. A zero cluster or role matches any.
+// Tokens lists the tokens that still work, newest first. A zero cluster or role matches any.
 func (r *Reader) Tokens(ctx context.Context, clusterID int64, role ca.Role, page ca.Page) ([]*ca.Token, string, error) {
 	q, err := newSearch(page)
 	if err != nil {
 		return nil, "", err
 	}
-	filter(q, "(t.expires_at IS NULL OR t.expires_at > @now)", "now", r.store.Now())
+	filter(q, "t.revoked_at IS NULL AND (t.expires_at IS NULL OR t.expires_at > @now)", "now", r.store.Now())
 	filter(q, "t.cluster_id = @cluster", "cluster", clusterID)
 	filter(q, "t.role = @role", "role", role)
 	q.resume(`t.created_at <= @time AND (t.created_at, t.id) < (@time, convert_from(@key, 'UTF8') COLLATE "C")`)
@@ -44,8 +48,8 @@ func (r *Reader) Tokens(ctx context.Context, clusterID int64, role ca.Role, page
 
 // CreateToken stores a new token.
 func (tx *Tx) CreateToken(ctx context.Context, t *ca.Token) error {
-	_, err := tx.exec(ctx, "INSERT INTO tokens VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
-		t.ID, t.SecretHash, t.Role, orNull(t.ClusterID), orNull(t.NodeID), t.Scope, t.CreatedBy, t.CreatedAt, orNull(t.ExpiresAt))
+	_, err := tx.exec(ctx, "INSERT INTO tokens VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
+		t.ID, t.SecretHash, t.Role, orNull(t.ClusterID), orNull(t.NodeID), t.Scope, t.CreatedBy, t.CreatedAt, orNull(t.ExpiresAt), []byte(t.Parent))
 	return err
 }
 
@@ -55,24 +59,55 @@ func (tx *Tx) ExtendToken(ctx context.Context, id string, expiresAt time.Time) e
 	return err
 }
 
-// DeleteToken revokes a token.
-func (tx *Tx) DeleteToken(ctx context.Context, id string) error {
-	_, err := tx.exec(ctx, "DELETE FROM tokens WHERE id = $1", id)
-	return err
+// RevokeTokens ends those of some tokens that still work, records that with a cause, and returns their IDs.
+func (tx *Tx) RevokeTokens(ctx context.Context, ids []string, cause string) ([]string, error) {
+	return all(ctx, &tx.Reader, pgx.RowTo[string], `
+		WITH ended AS (
+			UPDATE tokens SET revoked_at = $2 WHERE id = ANY($1) AND revoked_at IS NULL AND (expires_at IS NULL OR expires_at > $2) RETURNING *
+		), recorded AS (
+			INSERT INTO audit (at, cluster_id, actor, source, action, target, detail)
+			SELECT $2, cluster_id, $3, $4, 'token.revoke', id,
+				concat_ws(', ', 'role ' || role, 'node ' || (SELECT name FROM nodes WHERE id = node_id), 'description ' || (scope->>'description'), nullif($5, ''))
+			FROM ended
+		)
+		SELECT id FROM ended ORDER BY created_at, id`, list(ids), tx.Now, tx.by.Name, tx.by.Source, cause)
 }
 
-// DeleteSignerTokens revokes the kube-signer tokens that some nodes made for themselves, or with none named, all of them.
-func (tx *Tx) DeleteSignerTokens(ctx context.Context, nodes ...string) error {
-	type token struct{ ID, Node string }
-	condition, args := "true", []any{tx.clusterID, ca.RoleKubeSigner}
+// NodeTokens lists the cluster's tokens of a role, or with "" of any, that are bound to some nodes, or with none named to any node.
+func (tx *Tx) NodeTokens(ctx context.Context, role ca.Role, nodes ...string) ([]string, error) {
+	condition, args := "true", []any{tx.clusterID, role}
 	if len(nodes) > 0 {
 		condition, args = "n.name = ANY($3)", append(args, nodes)
 	}
-	deleted, err := all(ctx, &tx.Reader, pgx.RowToStructByPos[token], `
-		DELETE FROM tokens t USING nodes n WHERE n.cluster_id = $1 AND t.node_id = n.id AND t.role = $2 AND `+condition+`
-		RETURNING t.id, n.name`, args...)
-	for _, t := range deleted {
-		tx.Record("token.revoke", t.ID, "role %s, node %s", ca.RoleKubeSigner, t.Node)
+	return all(ctx, &tx.Reader, pgx.RowTo[string], `
+		SELECT t.id FROM nodes n JOIN tokens t ON t.node_id = n.id
+		WHERE n.cluster_id = $1 AND $2 IN ('', t.role) AND t.revoked_at IS NULL AND `+condition, args...)
+}
+
+// RevokeSignerTokens revokes the kube-signer tokens that some nodes made for themselves, or with none named, all of them.
+func (tx *Tx) RevokeSignerTokens(ctx context.Context, cause string, nodes ...string) ([]string, error) {
+	ids, err := tx.NodeTokens(ctx, ca.RoleKubeSigner, nodes...)
+	if err != nil || len(ids) == 0 {
+		return nil, err
 	}
-	return err
+	return tx.RevokeTokens(ctx, ids, cause)
+}
+
+// TokensMadeBy lists the tokens that a token made.
+func (r *Reader) TokensMadeBy(ctx context.Context, id string) ([]string, error) {
+	return all(ctx, r, pgx.RowTo[string], "SELECT id FROM tokens WHERE created_by = $1", ca.TokenActor(id))
+}
+
+// ForgetProfile takes a profile's name out of the cluster's tokens, and denies the requests that wait for it.
+// It returns the tokens that are left with no profile.
+func (tx *Tx) ForgetProfile(ctx context.Context, name string) (emptied []string, err error) {
+	return all(ctx, &tx.Reader, pgx.RowTo[string], `
+		WITH narrowed AS (
+			UPDATE tokens SET scope = jsonb_set(scope, '{profiles}', (scope->'profiles') - $2::text)
+			WHERE cluster_id = $1 AND scope->'profiles' ? $2 RETURNING id, scope
+		), denied AS (
+			UPDATE requests SET state = 'denied', decided_by = $3, denial = 'the profile was deleted'
+			WHERE cluster_id = $1 AND state = 'pending' AND profile = $2 AND expires_at > $4
+		)
+		SELECT id FROM narrowed WHERE scope->'profiles' = '[]'`, tx.clusterID, name, tx.by.Name, tx.Now)
 }

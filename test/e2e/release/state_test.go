@@ -95,8 +95,8 @@ func (s *state) issue() {
 		sign apiserver -c prod --node cp1.example.com --key apiserver.key --out apiserver.crt
 		sign etcd-peer -c prod --node cp1.example.com --key peer.key --out peer-used.crt
 		ca bundle etcd -c prod --out etcd.crt
-		node report cp1.example.com -c prod --trusts etcd.crt --uses etcd-peer=peer-used.crt
 		sign etcd-peer -c prod --node cp1.example.com --key peer.key --out peer-newest.crt
+		node report cp1.example.com -c prod --trusts etcd.crt --uses etcd-peer=peer-used.crt
 		sign etcd-server -c prod --node cp1.example.com --key server.key --out server.crt
 		revoke --file server.crt --reason superseded
 		sign kubelet -c prod --node w2.example.com --key w2.key --out w2.crt
