@@ -96,7 +96,8 @@ type restoreCmd struct {
 }
 
 func (restoreCmd) Help() string {
-	return `Restore before the service first starts there. It needs the master key that the service had when the backup was taken.
+	return `Restore in place of caserver init, or before a private Postgres is first served.
+It needs the master key that the service had when the backup was taken.
 
 	caserver restore monday.backup --data-dir /var/lib/caserver --master-key-file master.key
 	caserver restore monday.backup --database-url postgres://caserver@db/caserver --master-key-file master.key

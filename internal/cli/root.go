@@ -24,6 +24,7 @@ type root struct {
 	App app `embed:"" group:"Connection and output:"`
 
 	Serve        serveCmd        `cmd:"" group:"Run:" help:"Run the service."`
+	Init         initCmd         `cmd:"" group:"Run:" help:"Make a new CA in an empty outside database."`
 	Env          envCmd          `cmd:"" group:"Run:" help:"Print the variables that reach the service on this machine."`
 	RecoverAdmin recoverAdminCmd `cmd:"" group:"Run:" help:"Make a new admin token, given the database and its master key."`
 	Backup       backupCmd       `cmd:"" group:"Run:" help:"Write the whole database to one encrypted file, while the service runs."`

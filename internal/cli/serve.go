@@ -18,7 +18,7 @@ import (
 
 // storageFlags name the service's state, for the commands that reach it directly.
 type storageFlags struct {
-	DatabaseURL       string `placeholder:"URL" env:"CASERVER_DATABASE_URL" help:"Postgres 15 or later, as postgres://USER:PASSWORD@HOST/NAME. Default: a private one in the data directory."`
+	DatabaseURL       string `placeholder:"URL" env:"CASERVER_DATABASE_URL" help:"Postgres 15 or later, as postgres://USER:PASSWORD@HOST/NAME. A remote host is verified by TLS unless sslmode says otherwise. Default: a private one in the data directory."`
 	MasterKeyFile     string `placeholder:"FILE" env:"CASERVER_MASTER_KEY_FILE" help:"The key that seals the CA keys: 32 random bytes in base64. Default, for the private database only: master.key in the data directory."`
 	NoPrivateDatabase bool   `env:"CASERVER_NO_PRIVATE_DATABASE" help:"Fail if --database-url is missing, instead of starting a fresh CA."`
 }
@@ -39,7 +39,8 @@ type serveCmd struct {
 }
 
 func (serveCmd) Help() string {
-	return `The first start writes admin.token and trust.pem into the data directory. Logs are JSON on standard error.
+	return `On the private Postgres the first start makes a CA, and writes admin.token into the data directory. An outside
+database needs caserver init or caserver restore first. Logs are JSON on standard error.
 
 	caserver serve
 	caserver serve --listen :8443 --tls-name ca.example.com --database-url postgres://caserver@db/caserver --master-key-file master.key`

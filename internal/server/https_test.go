@@ -37,6 +37,7 @@ func TestAnOperatorsCertificateIsServedAndReplacedWithoutARestart(t *testing.T) 
 		TrustFile: writeFile(filepath.Join(dir, "ca.crt"), must(os.ReadFile(company.TrustFile()))),
 	}
 	storage := newStorage(t)
+	must(server.Init(ctx, storage))
 	_, err := start(t, storage, files)
 	wantError(t, err, "is not the key")
 	writeFile(files.KeyFile, firstKey)

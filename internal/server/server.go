@@ -136,16 +136,9 @@ func (s *Server) wire(metrics *api.Metrics) (http.Handler, error) {
 	return pages.Before(router), err
 }
 
-// establish gives an empty database its first CA, and writes the files that clients on this machine read.
+// establish gets the HTTPS certificate, and writes the files that clients on this machine read.
 func (s *Server) establish(ctx context.Context, address *net.TCPAddr) error {
 	storage := s.config.Storage
-	if s.empty {
-		err := s.api.Registry.Initialise(ctx, func(token string) error { return storage.write(AdminTokenFile, []byte(token+"\n"), 0o600) })
-		// Another replica may have come first, with another master key.
-		if err := errors.Join(err, s.checkMasterKeys(ctx)); err != nil {
-			return err
-		}
-	}
 	host := address.IP.String()
 	if address.IP.IsUnspecified() {
 		host = "127.0.0.1"

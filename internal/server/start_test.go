@@ -141,31 +141,6 @@ func TestALostMasterKeyOrDatabaseStopsTheStartAndMakesNoFreshCA(t *testing.T) {
 	}
 }
 
-func TestReplicasThatStartTogetherOnAnEmptyDatabaseMakeOneCA(t *testing.T) {
-	t.Parallel()
-	storage := newStorage(t)
-	dirs := []string{t.TempDir(), t.TempDir(), t.TempDir(), t.TempDir()}
-	var starting sync.WaitGroup
-	for _, dir := range dirs {
-		starting.Go(func() {
-			if _, err := start(t, server.Storage{DataDir: dir, DatabaseURL: storage.DatabaseURL, MasterKeyFile: storage.MasterKeyFile}, server.HTTPS{}); err != nil {
-				t.Error(err)
-			}
-		})
-	}
-	starting.Wait()
-	roots, tokens := map[string]bool{}, 0
-	for _, dir := range dirs {
-		roots[string(must(os.ReadFile(filepath.Join(dir, server.TrustFile))))] = true
-		if _, err := os.Stat(filepath.Join(dir, server.AdminTokenFile)); err == nil {
-			tokens++
-		}
-	}
-	if len(roots) != 1 || tokens != 1 {
-		t.Errorf("there are %d roots and %d admin tokens", len(roots), tokens)
-	}
-}
-
 func TestBackgroundWorkIsDoneOnceAcrossReplicas(t *testing.T) {
 	t.Parallel()
 	s, ctx := startWithNode(t), t.Context()

@@ -16,7 +16,6 @@ import (
 	"caserver/internal/access"
 	"caserver/internal/ca"
 	"caserver/internal/localpg"
-	"caserver/internal/problem"
 	"caserver/internal/signer"
 	"caserver/internal/store"
 )
@@ -83,12 +82,11 @@ type backend struct {
 	store   *store.Store
 	signer  *signer.Signer
 	private *localpg.Server
-	// empty says that the database has never held a CA.
-	empty bool
 }
 
-// open connects to the database, and proves that the master key is its own. Only a service that is starting
-// may find it empty; a command may share the private Postgres of one that runs.
+// open connects to the database, and proves that the master key is its own before it changes anything. Only a service
+// that is starting migrates, since that can stop the replicas of an older release, and only on the private Postgres
+// does it make a first CA. A command may share the private Postgres of a service that runs.
 func (s Storage) open(ctx context.Context, config store.Config, serving bool) (_ *backend, err error) {
 	b := &backend{}
 	defer func() {
@@ -99,27 +97,46 @@ func (s Storage) open(ctx context.Context, config store.Config, serving bool) (_
 	if config.URL, err = b.locate(ctx, s, serving); err != nil {
 		return nil, err
 	}
-	if b.store, err = store.Open(ctx, config); err != nil {
-		return nil, err
-	}
-	_, err = b.store.Cluster(ctx, ca.SystemCluster)
-	if b.empty = problem.CodeOf(err) == problem.NotFound; err != nil && !b.empty {
+	contents, err := store.Inspect(ctx, config.URL)
+	if err != nil {
 		return nil, err
 	}
 	switch {
-	case b.empty && !serving:
-		return nil, store.ErrNoCA
-	case b.empty && s.has(URLFile):
-		return nil, fmt.Errorf("the database is empty, but %s belongs to a service that has run before, so this would be a fresh CA in its place. Check --database-url, or restore a backup. To start afresh, use another --data-dir", s.DataDir)
-	case b.empty && s.MasterKeyFile == "" && !s.has(MasterKeyFile):
-		if err := s.write(MasterKeyFile, signer.NewMasterKey(), 0o600); err != nil {
-			return nil, err
-		}
+	case !contents.HasCA() && !serving:
+		err = store.ErrNoCA
+	case !contents.HasCA() && s.DatabaseURL != "":
+		err = errNotInitialised
+	case !contents.HasCA():
+		err = s.prepareFirstStart()
+	case !serving:
+		err = contents.CheckMigrated()
+	}
+	if err != nil {
+		return nil, err
 	}
 	if b.signer, err = signer.Open(s.keyFile()); err != nil {
 		return nil, err
 	}
-	return b, b.checkMasterKeys(ctx)
+	if err := b.signer.CheckMasterKeys(contents.MasterKeyIDs); err != nil {
+		return nil, err
+	}
+	if b.store, err = store.Open(ctx, config); err != nil {
+		return nil, err
+	}
+	if !contents.HasCA() {
+		if _, err := b.initialise(ctx, s); err != nil {
+			return nil, err
+		}
+	}
+	return b, nil
+}
+
+// prepareFirstStart gives an empty private Postgres its master key, unless the operator has one.
+func (s Storage) prepareFirstStart() error {
+	if err := s.checkUnused(); err != nil || s.MasterKeyFile != "" || s.has(MasterKeyFile) {
+		return err
+	}
+	return s.write(MasterKeyFile, signer.NewMasterKey(), 0o600)
 }
 
 // locate returns the database's URL, and starts the private Postgres if need be. Only with create may that be new.
@@ -143,15 +160,11 @@ func (b *backend) locate(ctx context.Context, s Storage, create bool) (url strin
 
 // openForCommand opens the database of a service that may be running.
 func (s Storage) openForCommand(ctx context.Context) (*backend, error) {
-	return s.open(ctx, store.Config{Now: time.Now, Log: slog.New(slog.DiscardHandler)}, false)
+	return s.open(ctx, commandConfig(), false)
 }
 
-func (b *backend) checkMasterKeys(ctx context.Context) error {
-	ids, err := b.store.MasterKeyIDs(ctx)
-	if err != nil {
-		return err
-	}
-	return b.signer.CheckMasterKeys(ids)
+func commandConfig() store.Config {
+	return store.Config{Now: time.Now, Log: slog.New(slog.DiscardHandler)}
 }
 
 func (b *backend) close() error {

@@ -48,7 +48,12 @@ func Start(t testing.TB) *Service {
 	if err := os.WriteFile(storage.MasterKeyFile, signer.NewMasterKey(), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	return (&Service{t: t, Storage: storage, skew: new(atomic.Int64)}).Replica()
+	storage.DataDir = t.TempDir()
+	token, err := server.Init(t.Context(), storage)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return (&Service{t: t, Storage: storage, AdminToken: token, skew: new(atomic.Int64)}).replicaIn(storage.DataDir)
 }
 
 // Restore runs a service on the content of a backup, with its clock set to a moment.
@@ -73,8 +78,13 @@ func Restore(t testing.TB, backupFile, masterKeyFile string, now time.Time) *Ser
 // Replica runs another replica on the same database and clock.
 func (s *Service) Replica() *Service {
 	s.t.Helper()
+	return s.replicaIn(s.t.TempDir())
+}
+
+func (s *Service) replicaIn(dataDir string) *Service {
+	s.t.Helper()
 	r := &Service{t: s.t, Storage: s.Storage, AdminToken: s.AdminToken, skew: s.skew, log: &logBuffer{}}
-	r.Storage.DataDir = s.t.TempDir()
+	r.Storage.DataDir = dataDir
 	s.t.Cleanup(func() {
 		r.Stop()
 		if s.t.Failed() {
@@ -82,9 +92,6 @@ func (s *Service) Replica() *Service {
 		}
 	})
 	r.listen("127.0.0.1:0")
-	if r.AdminToken == "" {
-		r.AdminToken = strings.TrimSpace(string(r.read(server.AdminTokenFile)))
-	}
 	r.Admin = r.Client(r.AdminToken)
 	return r
 }

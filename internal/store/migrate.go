@@ -41,6 +41,10 @@ func (s *Store) migrate(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("cannot migrate the database, which is unchanged: %s", cause(err))
 	}
+	return checkReadable(uint(version), oldestReader)
+}
+
+func checkReadable(version, oldestReader uint) error {
 	if oldestReader > schemaVersion() {
 		return fmt.Errorf("the database has schema %d, which this caserver (schema %d) cannot use; run the newer release", version, schemaVersion())
 	}
@@ -55,9 +59,12 @@ type migrationTarget struct {
 	version int
 }
 
+// schemaLock is the key of the advisory lock that a migration or restore holds.
+const schemaLock = "1667330919, 0"
+
 // lockSchema waits until no other transaction migrates or restores.
 func lockSchema(ctx context.Context, tx pgx.Tx) (*migrationTarget, error) {
-	_, err := tx.Exec(ctx, noTimeouts+`; SELECT pg_advisory_xact_lock(1667330919, 0);
+	_, err := tx.Exec(ctx, noTimeouts+`; SELECT pg_advisory_xact_lock(`+schemaLock+`);
 		CREATE TABLE IF NOT EXISTS schema_migrations (version bigint NOT NULL)`)
 	if err != nil {
 		return nil, err

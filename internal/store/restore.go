@@ -65,7 +65,7 @@ func Restore(ctx context.Context, url string, m *Manifest, source Source, now ti
 	return fmt.Errorf("cannot restore into the database, which is unchanged: %s", cause(err))
 }
 
-// prepareRestore accepts tables without rows, which a start or a command that failed may have left.
+// prepareRestore accepts tables without rows, which an interrupted init may have left.
 func prepareRestore(ctx context.Context, tx pgx.Tx, m *Manifest) (*migrationTarget, error) {
 	target, err := lockSchema(ctx, tx)
 	if err != nil {
@@ -74,7 +74,7 @@ func prepareRestore(ctx context.Context, tx pgx.Tx, m *Manifest) (*migrationTarg
 	if err := target.upTo(m.Schema); err != nil {
 		return nil, err
 	}
-	// A replica that is about to give the database its first CA waits here, and then finds the restored one.
+	// An init that is about to give the database its first CA waits here, and then finds the restored one.
 	if _, err := tx.Exec(ctx, "SELECT begin_change('{0}'); "+noTimeouts); err != nil {
 		return nil, err
 	}

@@ -216,7 +216,7 @@ func TestAKillDuringAMigrationLeavesNothingToRepair(t *testing.T) {
 	_, err = obstacle.Exec(t.Context(), "BEGIN; CREATE TABLE jobs ()")
 	harness.Check(t, err)
 	url := databaseURL(databaseName, p.address)
-	first := harness.NewProcess(t, "caserver", "caserver", "serve", "--listen", harness.FreeAddress(t), "--data-dir", t.TempDir(),
+	first := harness.NewProcess(t, "caserver", "caserver", "init", "--data-dir", t.TempDir(),
 		"--database-url", url, "--master-key-file", newKeyFile(t)).Start()
 	p.await("SELECT EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'transactionid')")
 	first.Kill()
@@ -232,12 +232,11 @@ func TestAStartThatFailsNamesNoDetailOfTheDatabase(t *testing.T) {
 	for url, cause := range map[string]string{
 		databaseURL(databaseName+"2", p.address):                  "does not exist",
 		databaseURL(databaseName, harness.FreeAddress(t)):         "does not answer",
-		databaseURL("postgres", p.address):                        "lacks a privilege",
 		strings.Replace(good, databaseUser, databaseUser+"2", 1):  "refused the user",
 		strings.Replace(good, "@", "%zz@", 1):                     "cannot be read",
 		good + "&options=-c%20default_transaction_read_only%3Don": "read-only",
 	} {
-		for _, command := range [][]string{{"serve", "--listen", harness.FreeAddress(t)}, {"recover-admin"}} {
+		for _, command := range [][]string{{"serve", "--listen", harness.FreeAddress(t)}, {"init"}, {"recover-admin"}} {
 			_, err := harness.Try(harness.Command(t, "caserver", append(command, "--data-dir", t.TempDir(), "--database-url", url, "--master-key-file", newKeyFile(t))...))
 			if err == nil || !strings.Contains(err.Error(), cause) || strings.Contains(err.Error(), p.address) {
 				t.Fatalf("want a failure with %q and no address, got: %v", cause, err)
@@ -245,4 +244,6 @@ func TestAStartThatFailsNamesNoDetailOfTheDatabase(t *testing.T) {
 			wantNoDatabaseDetail(t, err.Error())
 		}
 	}
+	harness.Refused(t, harness.Command(t, "caserver", "init", "--data-dir", t.TempDir(),
+		"--database-url", databaseURL("postgres", p.address), "--master-key-file", newKeyFile(t)), "lacks a privilege")
 }

@@ -46,8 +46,10 @@ func TestTheNextReleaseRunsBesideThisOneAndReadsItsBackups(t *testing.T) {
 
 	before, after := filepath.Join(dir, "before"), filepath.Join(dir, "after")
 	harness.Run(t, next, on(databaseName, "backup", before)...)
+	harness.Run(t, next, on(databaseName, "init")...)
+	harness.Refused(t, harness.Command(t, next, on(databaseName, "master-key", "list")...), "upgrade the service first")
 	if p.try(databaseName, "TABLE tally") == nil {
-		t.Error("taking a backup migrated the database")
+		t.Error("a command migrated the database")
 	}
 	upgraded := harness.NewProcess(t, "the next release", next, on(databaseName, "serve", "--listen", harness.FreeAddress(t))...)
 	upgraded.Ready = func() error { return p.try(databaseName, "TABLE tally") }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -26,10 +27,15 @@ type Server struct {
 }
 
 // StartServer starts caserver serve with any further arguments, on its private Postgres unless they name a database.
+// That one gets caserver init first, which leaves any CA there as it is.
 func StartServer(t testing.TB, args ...string) *Server {
 	t.Helper()
 	address, dir := FreeAddress(t), t.TempDir()
 	s := &Server{URL: "https://" + address, Dir: dir, TrustFile: filepath.Join(dir, "trust.pem")}
+	if url := slices.Index(args, "--database-url"); url >= 0 {
+		key := slices.Index(args, "--master-key-file")
+		Run(t, "caserver", "init", "--data-dir", dir, "--database-url", args[url+1], "--master-key-file", args[key+1])
+	}
 	s.Process = NewProcess(t, "caserver", "caserver", append([]string{"serve", "--listen", address, "--data-dir", dir}, args...)...)
 	s.Ready = func() error {
 		c, err := s.connect("")
