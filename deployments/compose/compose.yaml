@@ -1,4 +1,4 @@
-# One caserver with Postgres, Prometheus and Grafana. ./up.sh makes the secrets and starts it.
+# One caserver with Postgres, Prometheus and Grafana. ./up.sh makes the secrets and, once, the CA, and starts it.
 name: caserver
 
 x-confined: &confined
@@ -29,6 +29,7 @@ services:
     ulimits: {core: 0}
     environment:
       CASERVER_NO_PRIVATE_DATABASE: "true"
+      # No TLS, since only these two containers are on the database's network.
       CASERVER_DATABASE_URL: postgres://caserver:${POSTGRES_PASSWORD}@postgres/caserver?sslmode=disable
       CASERVER_MASTER_KEY_FILE: /run/secrets/master.key
       CASERVER_TLS_NAME: localhost,caserver${TLS_NAMES:+,${TLS_NAMES}}

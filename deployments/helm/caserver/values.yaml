@@ -10,7 +10,14 @@ replicas: 2
 
 # A Secret of yours with the keys database-url and master.key. The chart never makes a master key:
 # one that a release owned would be deleted with it, and every CA key would be lost.
+# It must exist before the install. The database is verified by TLS unless the URL has another sslmode.
 secretName: caserver
+
+init:
+  # Run caserver init at helm install, and never at an upgrade. It leaves a database that has a CA as it is.
+  # Turn it off if a backup is yet to be restored. With helm template or Argo CD, to which every run is an
+  # install, turn it off after the first.
+  enabled: true
 
 tls:
   # The names and addresses by which nodes reach the service. The Service's own names are added.
@@ -56,7 +63,10 @@ priorityClassName: ""
 nodeSelector: {}
 tolerations: []
 podAnnotations: {}
-# For such things as the CA of the database.
+# For such things as the CA of the database. The init Job gets them too.
+#   extraEnv: [{name: PGSSLROOTCERT, value: /etc/postgres/ca.crt}]
+#   extraVolumes: [{name: postgres, configMap: {name: postgres-ca}}]
+#   extraVolumeMounts: [{name: postgres, mountPath: /etc/postgres}]
 extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []

@@ -41,7 +41,17 @@ func launches(t *testing.T) map[string]launch {
 	compose := maps.Clone(image)
 	maps.Copy(compose, composeServices(t)["caserver"].Environment)
 
-	var deployment struct {
+	return map[string]launch{
+		"systemd": {strings.Fields(settings(t, unit, "")["ExecStart"])[1:], settings(t, unit, "Environment=")},
+		"image":   {[]string{"serve"}, image},
+		"compose": {[]string{"serve"}, compose},
+		"chart":   chartLaunch(t, "Deployment"),
+	}
+}
+
+// chartLaunch reads the container of the chart's Deployment or Job.
+func chartLaunch(t *testing.T, kind string) launch {
+	var workload struct {
 		Spec struct {
 			Template struct {
 				Spec struct {
@@ -53,18 +63,13 @@ func launches(t *testing.T) map[string]launch {
 			}
 		}
 	}
-	rendered(t, "", "Deployment", &deployment)
-	container := deployment.Spec.Template.Spec.Containers[0]
-	pod := map[string]string{}
+	rendered(t, "", kind, &workload)
+	container := workload.Spec.Template.Spec.Containers[0]
+	env := map[string]string{}
 	for _, variable := range container.Env {
-		pod[variable.Name] = variable.Value
+		env[variable.Name] = variable.Value
 	}
-	return map[string]launch{
-		"systemd": {strings.Fields(settings(t, unit, "")["ExecStart"])[1:], settings(t, unit, "Environment=")},
-		"image":   {[]string{"serve"}, image},
-		"compose": {[]string{"serve"}, compose},
-		"chart":   {container.Args, pod},
-	}
+	return launch{container.Args, env}
 }
 
 // relocate moves a launch to loopback and to a folder of the test's, and leaves the database URL out.
@@ -102,10 +107,13 @@ func TestEachDeploymentNeedsItsDatabaseAndThenServes(t *testing.T) {
 			}
 
 			env = append(env, "CASERVER_DATABASE_URL="+pgtest.URL(t))
+			harness.Refused(t, caserver(args...), "caserver init")
+			first := harness.Output(t, caserver("init", "--master-key-file", dir+"/master.key"))
 			server := harness.NewProcess(t, "caserver", "caserver", args...)
 			server.Env = env
 			server.Ready = func() error { return caserver(healthcheck...).Run() }
 			server.Start()
+			harness.Output(t, caserver("token", "list", "--token", strings.TrimSpace(first)))
 			// These are the commands that the docs and up.sh run beside the server.
 			harness.Output(t, caserver("service", "trust"))
 			recovery := caserver("recover-admin")
@@ -115,5 +123,35 @@ func TestEachDeploymentNeedsItsDatabaseAndThenServes(t *testing.T) {
 			token := harness.Output(t, recovery)
 			harness.Output(t, caserver("token", "create", "viewer", "--token", strings.TrimSpace(token)))
 		})
+	}
+}
+
+func TestTheChartsJobRunsOnlyAtInstallLogsNoTokenAndMayBeRetried(t *testing.T) {
+	var job struct {
+		Metadata struct{ Annotations map[string]string }
+	}
+	if rendered(t, "", "Job", &job); job.Metadata.Annotations["helm.sh/hook"] != "pre-install" {
+		t.Errorf("the Job has the annotations %v", job.Metadata.Annotations)
+	}
+	for _, flag := range []string{"--is-upgrade", "--set=init.enabled=false"} {
+		if strings.Contains(harness.Output(t, helm(t, "", "template", "caserver", chart, flag)), "kind: Job") {
+			t.Errorf("the chart has a Job with %s", flag)
+		}
+	}
+
+	dir := t.TempDir()
+	args, env := chartLaunch(t, "Job").relocate(t, dir, 0o440)
+	env = append(env, "CASERVER_DATABASE_URL="+pgtest.URL(t))
+	for _, want := range []string{"Made a new CA", "Nothing changed"} {
+		cmd := harness.Command(t, "caserver", args...)
+		cmd.Env = append(cmd.Env, env...)
+		log, err := cmd.CombinedOutput()
+		harness.Check(t, err)
+		if token := strings.TrimSpace(string(harness.ReadFile(t, dir+"/state/admin.token"))); strings.Contains(string(log), token) {
+			t.Fatal("the Job's log holds the admin token")
+		}
+		if !strings.Contains(string(log), want) {
+			t.Errorf("want %q, got: %s", want, log)
+		}
 	}
 }

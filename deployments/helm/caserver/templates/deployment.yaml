@@ -15,13 +15,7 @@ spec:
         {{- include "caserver.selector" . | nindent 8 }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
-      automountServiceAccountToken: false
-      # A Service named caserver would otherwise set CASERVER_* variables.
-      enableServiceLinks: false
-      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      priorityClassName: {{ .Values.priorityClassName | quote }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      tolerations: {{ toJson .Values.tolerations }}
+      {{- include "caserver.pod" . | nindent 6 }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
@@ -29,27 +23,15 @@ spec:
           labelSelector:
             matchLabels:
               {{- include "caserver.selector" . | nindent 14 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: caserver
-          image: {{ printf "%s:%s" .Values.image.repository (default .Chart.AppVersion .Values.image.tag) | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "caserver.container" . | nindent 10 }}
           args: [serve]
           # Variables rather than flags, so that commands run with kubectl exec find the database too.
           env:
-            - {name: CASERVER_NO_PRIVATE_DATABASE, value: "true"}
+            {{- include "caserver.storageEnv" . | nindent 12 }}
             - {name: CASERVER_LISTEN, value: ":8443"}
-            - {name: CASERVER_DATA_DIR, value: /var/lib/caserver}
             - {name: CASERVER_LOG_LEVEL, value: {{ .Values.logLevel }}}
-            - {name: CASERVER_MASTER_KEY_FILE, value: /etc/caserver/secret/master.key}
-            - name: CASERVER_DATABASE_URL
-              valueFrom:
-                secretKeyRef: {name: {{ .Values.secretName | quote }}, key: database-url}
             {{- if .Values.tls.secretName }}
             - {name: CASERVER_TLS_CERT_FILE, value: /etc/caserver/tls/tls.crt}
             - {name: CASERVER_TLS_KEY_FILE, value: /etc/caserver/tls/tls.key}
@@ -78,33 +60,14 @@ spec:
             # Connections keep coming until every proxy has learnt that the pod is going.
             preStop:
               sleep: {seconds: 5}
-          resources: {{ toJson .Values.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: state, mountPath: /var/lib/caserver}
-            - {name: secret, mountPath: /etc/caserver/secret, readOnly: true}
+            {{- include "caserver.mounts" . | nindent 12 }}
             {{- if .Values.tls.secretName }}
             - {name: tls, mountPath: /etc/caserver/tls, readOnly: true}
             {{- end }}
-            {{- with .Values.extraVolumeMounts }}
-            {{- toYaml . | nindent 12 }}
-            {{- end }}
       volumes:
-        # In memory, since the first start writes an admin token here.
-        - name: state
-          emptyDir: {medium: Memory, sizeLimit: 4Mi}
-        - name: secret
-          secret:
-            secretName: {{ .Values.secretName | quote }}
-            defaultMode: 0440
-            items: [{key: master.key, path: master.key}]
+        {{- include "caserver.volumes" . | nindent 8 }}
         {{- with .Values.tls.secretName }}
         - name: tls
           secret: {secretName: {{ quote . }}, defaultMode: 0440}
-        {{- end }}
-        {{- with .Values.extraVolumes }}
-        {{- toYaml . | nindent 8 }}
         {{- end }}
