@@ -128,9 +128,13 @@ func cause(err error) string {
 	case state != "":
 		return "it answered with " + diagnose(err)
 	case errors.As(err, new(*tls.CertificateVerificationError)):
-		return "its TLS certificate is not trusted; check sslmode and sslrootcert in the URL"
+		return "its TLS certificate is not trusted, has expired or is for another host; add sslrootcert=FILE with its CA to the URL, " +
+			"and name the host as the certificate does"
 	case errors.Is(err, pgconn.ErrReadOnlyConnection):
 		return "it is read-only; name the primary in the URL"
+	// The driver has no type for this error.
+	case strings.Contains(err.Error(), "server refused TLS connection"):
+		return "it does not offer TLS; turn on ssl in Postgres or, on a network that you trust, put sslmode=disable in the URL"
 	}
 	return "it does not answer; check that it runs, and the host, port and sslmode in the URL"
 }

@@ -88,8 +88,8 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 	return s, nil
 }
 
-// connection reads the URL, and tries it.
-func connection(ctx context.Context, url string) (*pgxpool.Config, error) {
+// parseURL reads a URL or key=value string, and adds the service's defaults.
+func parseURL(url string) (*pgxpool.Config, error) {
 	config, err := pgxpool.ParseConfig(url)
 	if err != nil {
 		return nil, errors.New("the database URL cannot be read; write it as postgres://USER:PASSWORD@HOST:5432/NAME, with special characters percent-encoded, and check any file that it names")
@@ -100,7 +100,18 @@ func connection(ctx context.Context, url string) (*pgxpool.Config, error) {
 	config.ConnConfig.ConnectTimeout = cmp.Or(config.ConnConfig.ConnectTimeout, connectTimeout)
 	// Of several hosts only the primary will do, whatever the URL asks for.
 	config.ConnConfig.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsReadWrite
+	if !statesSSLMode(url) {
+		verifyRemoteHosts(&config.ConnConfig.Config)
+	}
+	return config, nil
+}
 
+// connection reads the URL, and tries it. Every connection to the database is made from its result.
+func connection(ctx context.Context, url string) (*pgxpool.Config, error) {
+	config, err := parseURL(url)
+	if err != nil {
+		return nil, err
+	}
 	conn, err := pgx.ConnectConfig(ctx, config.ConnConfig)
 	if err != nil {
 		return nil, fmt.Errorf("cannot connect to the database: %s", cause(err))
