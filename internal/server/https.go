@@ -124,7 +124,7 @@ func (i *identity) trust(ctx context.Context) (present, past []*x509.Certificate
 	return store.Map(authority.Trusted(), func(g *ca.Generation) *x509.Certificate { return g.Chain[0] }), past, nil
 }
 
-// renew goes through the one signing path, with a key that never leaves memory.
+// renew goes through the one signing path, each time with a new key that never leaves memory.
 func (i *identity) renew(ctx context.Context) error {
 	_, active, err := i.servingCA(ctx)
 	if err != nil {
@@ -134,7 +134,9 @@ func (i *identity) renew(ctx context.Context) error {
 	if present := i.present.Load(); present != nil && i.issuer == active.ID && validAt(present.Leaf, now) {
 		// A certificate that ends with its CA would gain nothing.
 		if leaf := present.Leaf; now.Before(pki.RenewAfter(leaf.NotBefore, leaf.NotAfter)) || leaf.NotAfter.Equal(pki.ChainEnd(active.Chain)) {
-			return nil
+			if revoked, err := i.isRevoked(ctx, leaf); !revoked {
+				return err
+			}
 		}
 	}
 	if err := i.server.api.Rotation.ReviveServing(ctx); err != nil {
@@ -169,6 +171,16 @@ func (i *identity) renew(ctx context.Context) error {
 		i.present.Store(keyPair(append([]*x509.Certificate{leaf}, result.Intermediates...), key))
 	}
 	return err
+}
+
+// isRevoked asks the database, since any replica may have taken the revocation. A certificate that a restore has
+// forgotten counts too, because nobody could revoke it.
+func (i *identity) isRevoked(ctx context.Context, leaf *x509.Certificate) (bool, error) {
+	record, err := i.server.store.Certificate(ctx, pki.SerialOf(leaf.SerialNumber))
+	if err != nil {
+		return false, err
+	}
+	return record == nil || !record.RevokedAt.IsZero(), nil
 }
 
 func keyPair(chain []*x509.Certificate, key any) *tls.Certificate {

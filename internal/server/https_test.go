@@ -8,7 +8,9 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
+	"caserver/internal/ca"
 	"caserver/internal/pki"
 	"caserver/internal/server"
 	"caserver/internal/servertest"
@@ -64,4 +66,33 @@ func TestAnOperatorsCertificateIsServedAndReplacedWithoutARestart(t *testing.T) 
 	}
 	writeFile(files.KeyFile, secondKey)
 	eventually(t, "the new certificate", func() bool { return presents(second) })
+}
+
+func TestEveryReplicaReplacesItsRevokedCertificateAndKey(t *testing.T) {
+	t.Parallel()
+	first := servertest.Start(t)
+	replicas := []*servertest.Service{first, first.Replica()}
+	presented := func(r *servertest.Service) *x509.Certificate {
+		conn := must(tls.Dial("tcp", strings.TrimPrefix(r.URL, "https://"), &tls.Config{RootCAs: r.Trust()}))
+		defer conn.Close()
+		return conn.ConnectionState().PeerCertificates[0]
+	}
+	serial := func(c *x509.Certificate) string { return pki.SerialOf(c.SerialNumber).String() }
+	for _, request := range []openapi.RevokeRequest{{}, {Reason: "keyCompromise"}} {
+		for _, r := range replicas {
+			old, began := presented(r), time.Now()
+			must(first.Admin.RevokeCertificate(t.Context(), serial(old), request))
+			eventually(t, "a new certificate", func() bool { return !presented(r).Equal(old) })
+			if took := time.Since(began); took > 10*time.Second {
+				t.Errorf("the revoked certificate was presented for %v", took)
+			}
+			if pki.SameKey(presented(r).PublicKey, old.PublicKey) {
+				t.Error("the new certificate has the old key")
+			}
+		}
+	}
+	issued := must(first.Admin.ListCertificates(t.Context(), openapi.ListCertificatesParams{Cluster: ca.SystemCluster})).Items
+	if len(issued) != 6 {
+		t.Errorf("two starts and four revocations led to %d certificates", len(issued))
+	}
 }
