@@ -94,7 +94,7 @@ func (s *Service) Sign(ctx context.Context, credential access.CachedCredential, 
 		}
 		switch {
 		case d.earlier != nil:
-			return d.result(d.earlier), nil
+			return s.repeat(ctx, d)
 		case d.approvalReason != "":
 			return s.enqueue(ctx, d)
 		}
@@ -104,6 +104,15 @@ func (s *Service) Sign(ctx context.Context, credential access.CachedCredential, 
 		}
 		return d.result(certificate), nil
 	})
+}
+
+// repeat answers with the certificate that the same request got before. That commit may be visible and still be waiting
+// for a standby, so this waits for one of its own.
+func (s *Service) repeat(ctx context.Context, d *decision) (*Result, error) {
+	if err := s.Store.Change(ctx, d.caller.Actor, d.cluster.Name, func(*store.Tx, *ca.Cluster) error { return nil }); err != nil {
+		return nil, err
+	}
+	return d.result(d.earlier), nil
 }
 
 // Preview takes the first two steps, and changes nothing.

@@ -111,7 +111,12 @@ func (c *cluster) as(token *openapi.Token) *cluster {
 }
 
 func (c *cluster) showing(l *leaf) *cluster {
-	return c.connect(client.Config{Certificate: &tls.Certificate{Certificate: [][]byte{l.Raw}, PrivateKey: l.key}})
+	return c.asShowing(&openapi.Token{}, l)
+}
+
+// asShowing presents a token together with a certificate.
+func (c *cluster) asShowing(token *openapi.Token, l *leaf) *cluster {
+	return c.connect(client.Config{Token: token.Token, Certificate: &tls.Certificate{Certificate: [][]byte{l.Raw}, PrivateKey: l.key}})
 }
 
 // viaPeer is the same credential on the other replica.

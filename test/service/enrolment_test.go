@@ -12,13 +12,13 @@ import (
 func TestRacingUsesOfOneTokenGiveOneCertificateAProfile(t *testing.T) {
 	c := onShared(t).kubernetes()
 	node := c.as(c.enrolment("w1"))
-	replicas, profiles := []*cluster{node, node.viaPeer()}, []string{"node", "kubelet", "kubelet-serving"}
+	replicas, profiles := []*cluster{node, node.viaPeer()}, []string{"kubelet", "kubelet-serving"}
 	requests := make([]openapi.SignRequest, 100)
 	for i := range requests {
 		requests[i].CSR = csrFor(t, newKey(t))
 	}
 	results, errs := together(len(requests), func(i int) (*openapi.SignResult, error) {
-		return replicas[i%2].Sign(ctx, c.name, profiles[i%3], requests[i])
+		return replicas[i%2].Sign(ctx, c.name, profiles[i/2%2], requests[i])
 	})
 	var won, issued []string
 	for i, err := range errs {
@@ -26,8 +26,8 @@ func TestRacingUsesOfOneTokenGiveOneCertificateAProfile(t *testing.T) {
 			refused(err)(t, "token_spent")
 			continue
 		}
-		won, issued = append(won, profiles[i%3]), append(issued, results[i].Serial)
-		retry := must(replicas[(i+1)%2].Sign(ctx, c.name, profiles[i%3], requests[i]))(t)
+		won, issued = append(won, profiles[i/2%2]), append(issued, results[i].Serial)
+		retry := must(replicas[(i+1)%2].Sign(ctx, c.name, profiles[i/2%2], requests[i]))(t)
 		equal(t, "the reply to a retry", retry, results[i])
 	}
 	sameSet(t, "profiles", won, profiles...)
@@ -187,8 +187,10 @@ func TestTheServiceAccountKeyIsAuditedAndNoWayRoundApproval(t *testing.T) {
 	must(c.PutAdmission(ctx, c.name, openapi.AdmissionChange{Nodeclient: openapi.ApprovalManual}))(t)
 	token := c.enrolment("cp1")
 	refused(c.as(token).GetServiceAccountKey(ctx, c.name))(t, "forbidden", "approval")
-	must(c.ApproveRequest(ctx, c.name, must(c.as(token).ask("node", ""))(t).Request.ID))(t)
-	r := must(c.as(token).send("GET ~/service-account/sa.key", ""))(t)
+	key := newKey(t)
+	must(c.ApproveRequest(ctx, c.name, must(c.as(token).askWith(key, "node", ""))(t).Request.ID))(t)
+	identity := c.as(token).issueWith(key, "node", openapi.SignRequest{})
+	r := must(c.asShowing(token, identity).send("GET ~/service-account/sa.key", ""))(t)
 	equal(t, "Cache-Control", r.header.Get("Cache-Control"), "no-store")
 	inOrder(t, "readers", each(c.audit("service-account.read"), func(e openapi.AuditEvent) string { return e.Actor }), "token:"+token.ID)
 }

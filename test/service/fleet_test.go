@@ -38,15 +38,14 @@ func (m *machine) catchUp() {
 	if keys := assignment.ServiceAccount; keys != nil {
 		report.Trusts, report.SigningKeyID = append(report.Trusts, m.keyIDs(keys.PublicKeys)...), keys.SigningKeyID
 	}
-	identity := m.leaves["node"]
 	for _, p := range slices.DeleteFunc(assignment.Profiles, func(p openapi.AssignedProfile) bool { return p.TokenOnly }) {
 		if held := m.leaves[p.Name]; held == nil || !pki.SignedBy(held.Certificate, m.roots[p.CA][0]) {
 			m.leaves[p.Name] = m.issue(p.Name, "")
+			if p.Name == "node" {
+				m.cluster = m.showing(m.leaves["node"])
+			}
 		}
 		report.Certificates[p.Name] = m.leaves[p.Name].serial
-	}
-	if m.leaves["node"] != identity {
-		m.cluster = m.showing(m.leaves["node"])
 	}
 	succeed(t, m.PostReport(ctx, m.name, m.node, report))
 }

@@ -167,7 +167,7 @@ func TestEachHolderHasOneSeriesUntilItsCertificateIsEnded(t *testing.T) {
 	equal(t, "the CA", seen.value("ca_expiry_timestamp_seconds", "ca=etcd", "generation=1"), int(c.bundle("etcd")[0].NotAfter.Unix()))
 
 	c.revoke(renewed, "")
-	succeed(t, c.DeleteNode(ctx, c.name, "cp2", openapi.DeleteNodeParams{}))
+	succeed(t, c.DeleteNode(ctx, c.name, "cp2", openapi.DeleteNodeParams{Confirm: "cp2"}))
 	equal(t, "series at the end", len(c.scrape().series("certificate_expiry_timestamp_seconds")), 0)
 }
 

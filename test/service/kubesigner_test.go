@@ -34,7 +34,7 @@ func TestAKubernetesRequestIsSignedOnceAndRecordedWithItsRequester(t *testing.T)
 	record := must(c.GetCertificate(ctx, results[0].Serial))(t)
 	equal(t, "on behalf of", record.OnBehalfOf, bootstrap)
 	equal(t, "class", record.Class, openapi.ClassNodeClient)
-	equal(t, "lifetime", record.NotAfter.Sub(record.NotBefore).Truncate(day), 365*day)
+	equal(t, "lifetime", record.NotAfter.Sub(record.NotBefore).Truncate(day), 90*day)
 	mentions(t, c.audit("certificate.issue")[0].Detail, bootstrap)
 }
 

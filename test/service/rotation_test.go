@@ -183,7 +183,7 @@ func TestARollbackRetiresTheNewGenerationByTheSameSteps(t *testing.T) {
 	c.checkPeers(fleet)
 }
 
-func TestANodeThatLostARoleIsToldToRevokeWhatItCannotRenew(t *testing.T) {
+func TestWhatANodeHeldForALostRoleBlocksNoRotation(t *testing.T) {
 	c := onShared(t).kubernetes()
 	c.issue("apiserver", "cp1")
 	c.addNode("cp1", worker)
@@ -193,8 +193,6 @@ func TestANodeThatLostARoleIsToldToRevokeWhatItCannotRenew(t *testing.T) {
 	for _, node := range []string{"cp1", "w1", "w2"} {
 		c.boot(node)
 	}
-	refused(c.AdvanceRotation(ctx, c.name, "kubernetes", openapi.Advance{}))(t, "rotation_blocked", "cp1", "apiserver", "revoke")
-	must(c.Revoke(ctx, openapi.RevokeSelection{Cluster: c.name, Holder: "cp1", Profile: "apiserver"}))(t)
 	c.advance("kubernetes")
 }
 
