@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 
 	"caserver/internal/pki"
@@ -105,6 +106,65 @@ func TestSnippetKeepsItsTokenFromAServiceThatDoesNotMatchTheHash(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestSnippetKeepsItsTokenWhenItsFolderIsUnusable(t *testing.T) {
+	s := harness.StartServer(t)
+	s.AddCluster(harness.Worker("w1"))
+	token := s.CreateToken(openapi.TokenSpec{Role: "enroll", Cluster: "prod", Node: "w1"})
+	for _, test := range []struct{ prepare, want string }{
+		{`: >base`, "cannot make"},
+		{`mkdir -m 555 base`, "cannot make"},
+		{`mkdir base; mkdir -m 0 base/caserver`, "cannot enter"},
+		{`mkdir base; mkdir -m 555 base/caserver`, "cannot write in"},
+		{`mkdir -p base/caserver/node.key`, "node.key is a folder"},
+		{`mkdir -p base/caserver/node.crt`, "node.crt is a folder"},
+		{`mkdir -p base/caserver; : >base/caserver/node.key; chmod 0 base/caserver/node.key`, "cannot replace"},
+	} {
+		t.Run(test.prepare, func(t *testing.T) {
+			cmd := unprivilegedDash(t, test.prepare+"\nCASERVER_DIR=$PWD/base\n"+token.Snippet)
+			harness.Refused(t, cmd, test.want)
+			if left, _ := filepath.Glob(filepath.Join(cmd.Dir, "*")); len(left) != 1 {
+				t.Errorf("the working directory holds %v", left)
+			}
+		})
+	}
+	// The token is good for one key, so this fails if any run above has sent it.
+	harness.Output(t, unprivilegedDash(t, "CASERVER_DIR=$PWD/base\n"+token.Snippet))
+}
+
+func TestSnippetThatCannotInstallItsFilesFailsAndCanBeRepeated(t *testing.T) {
+	s := harness.StartServer(t)
+	s.AddCluster(harness.Worker("w1"))
+	snippet := s.CreateToken(openapi.TokenSpec{Role: "enroll", Cluster: "prod", Node: "w1"}).Snippet
+	failingMove := `mv() { [ "$2" != "$FAIL" ] || { echo "no space for $2" >&2; return 1; }; command mv "$@"; }` + "\n"
+	base := t.TempDir()
+	run := func(fail string) *exec.Cmd {
+		cmd := harness.BareShell(t, failingMove+snippet)
+		cmd.Env = append(cmd.Env, "CASERVER_DIR="+base, "FAIL="+fail)
+		return cmd
+	}
+	harness.Refused(t, run("node.crt"), "no space for node.crt")
+	harness.Refused(t, run("node.key"), "no space for node.key")
+	harness.Output(t, run(""))
+	_, err := tls.LoadX509KeyPair(filepath.Join(base, "caserver/node.crt"), filepath.Join(base, "caserver/node.key"))
+	harness.Check(t, err)
+}
+
+// unprivilegedDash runs a script in an empty folder, as a user to whom file modes apply.
+func unprivilegedDash(t *testing.T, script string) *exec.Cmd {
+	// Only its owner may enter t.TempDir.
+	dir, err := os.MkdirTemp("", "snippet")
+	harness.Check(t, err)
+	t.Cleanup(func() { os.RemoveAll(dir) })
+	cmd := exec.CommandContext(t.Context(), harness.Program(t, "dash"), "-c", script)
+	cmd.Dir, cmd.Env = dir, []string{"PATH=/usr/bin:/bin"}
+	if os.Geteuid() == 0 {
+		const nobody = 65534
+		harness.Check(t, os.Chown(dir, nobody, nobody))
+		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
+	}
+	return cmd
 }
 
 func mustNotEnrol(t *testing.T, snippet string) {
