@@ -77,7 +77,9 @@ type Agent struct {
 	etag       string
 	// tokenTried is set once the token has been offered for the profiles that only a token gets.
 	tokenTried bool
-	signer     signerSetup
+	// enrolled is set once the token has given the node its identity.
+	enrolled bool
+	signer   signerSetup
 
 	// The latest observations. An idle pass probes again only while unsettled is set.
 	processes processList

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 
 	"caserver/client"
 	"caserver/internal/pki"
@@ -192,7 +193,7 @@ func (a *Agent) enrol(ctx context.Context) error {
 	} else if len(a.options.DNSNames)+len(a.options.IPs) > 0 {
 		return errors.New("--dns-name and --ip are for a node that joins with a group token; this node's names come from its record in the service")
 	}
-	identity, err := a.obtain(ctx, c, identityProfile, nil, &requested)
+	identity, err := a.obtainFor(ctx, c, identityProfile, a.enrolmentKey(), &requested)
 	if err != nil {
 		return err
 	}
@@ -200,7 +201,52 @@ func (a *Agent) enrol(ctx context.Context) error {
 		return err
 	}
 	a.log.Info("enrolled", "cluster", a.state.Cluster, "node", a.state.Node)
-	return a.nextKey(identityProfile).discard()
+	a.enrolled, a.tokenTried = true, false
+	return a.discardEnrolmentKeys()
+}
+
+// enrolmentKey is the key with which the node enrols. After a refused identity it is named for that identity, so it is
+// made after the refusal: a key that already waited may be the refused one, or have been stolen with it.
+func (a *Agent) enrolmentKey() nextKey {
+	if refused := a.link.identity; refused != nil {
+		return a.nextKey(identityProfile + ".after-" + refused.serial())
+	}
+	return a.nextKey(identityProfile)
+}
+
+func (a *Agent) discardEnrolmentKeys() error {
+	entries, err := os.ReadDir(a.home())
+	for _, entry := range entries {
+		if name := entry.Name(); strings.HasPrefix(name, identityProfile+".") && strings.HasSuffix(name, nextKeySuffix) {
+			err = errors.Join(err, file{path: a.home(name)}.remove())
+		}
+	}
+	return err
+}
+
+// dialWithToken presents the identity too, without which an enrolment token is refused once it has enrolled the node.
+func (a *Agent) dialWithToken() (*client.Client, error) {
+	return a.dial(a.link.trust, a.options.Token, a.link.identity)
+}
+
+// revokeToken ends an enrolment token that was given to a node with a working identity, since whoever finds it could
+// still enrol in the node's place. A token of any other kind has further uses, and stays.
+func (a *Agent) revokeToken(ctx context.Context) error {
+	c, err := a.dialWithToken()
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	who, err := c.GetIdentity(ctx)
+	if err != nil || who.Role != openapi.RoleEnroll || who.Node == "" {
+		return err
+	}
+	id := strings.TrimPrefix(who.Actor, "token:")
+	if _, err := c.DeleteToken(ctx, id, openapi.DeleteTokenParams{}); err != nil {
+		return err
+	}
+	a.log.Info("revoked the enrolment token, which has done its work", "id", id)
+	return nil
 }
 
 // keepServiceTrust follows a rotation of the service's own CA.

@@ -22,8 +22,10 @@ import (
 // approval are each valid for one key only. While the file exists, a pass renews the certificate with this key.
 type nextKey struct{ file }
 
+const nextKeySuffix = ".next.key"
+
 func nextKeyIn(dir, profile string) nextKey {
-	return nextKey{file{path: homePath(dir, profile+".next.key"), private: true}}
+	return nextKey{file{path: homePath(dir, profile+nextKeySuffix), private: true}}
 }
 
 func (a *Agent) nextKey(profile string) nextKey { return nextKeyIn(a.options.Dir, profile) }
@@ -106,13 +108,18 @@ func (w awaitsApproval) Error() string {
 }
 
 // obtain gets a certificate for the key of keep, or for a new key where keep is nil or the service refuses its key.
-func (a *Agent) obtain(ctx context.Context, caller *client.Client, profile string, keep *credential, requested *x509.CertificateRequest) (*credential, error) {
+func (a *Agent) obtain(ctx context.Context, caller *client.Client, profile string, keep *credential) (*credential, error) {
+	requested := &x509.CertificateRequest{}
 	if keep != nil {
 		if issued, err := a.sign(ctx, caller, profile, keep.key, requested); !keyRefused(err) {
 			return issued, err
 		}
 	}
-	next := a.nextKey(profile)
+	return a.obtainFor(ctx, caller, profile, a.nextKey(profile), requested)
+}
+
+// obtainFor gets a certificate for a waiting key, which it makes if need be.
+func (a *Agent) obtainFor(ctx context.Context, caller *client.Client, profile string, next nextKey, requested *x509.CertificateRequest) (*credential, error) {
 	key, err := next.loadOrCreate(a.options.KeyType)
 	if err != nil {
 		return nil, err

@@ -2,7 +2,6 @@ package agent
 
 import (
 	"context"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"slices"
@@ -30,6 +29,7 @@ func (w *writer) due(l *managedLeaf) *renewal {
 	if l.TokenOnly {
 		// An expired certificate stays in its file until there is a token, since kubeadm requires the file.
 		works := l.current != nil && w.now.Before(l.current.leaf().NotAfter) && l.ca.issued(l.current.leaf())
+		works = works && !slices.Contains(w.assignment.Revoked, l.current.serial())
 		if w.agent.tokenTried || w.options.Token == "" || works {
 			return nil
 		}
@@ -95,6 +95,11 @@ func (w *writer) renewLeaves(ctx context.Context) error {
 	for _, r := range renewals {
 		w.conclude(r)
 	}
+	if !w.agent.enrolled && usedToken(renewals) {
+		if err := w.agent.revokeToken(ctx); err != nil {
+			w.agent.log.Warn("the token was not revoked; if it is an enrolment token, end it with 'caserver token revoke'", "cause", err)
+		}
+	}
 	for _, l := range w.leaves {
 		if l.current != nil && !l.TokenOnly {
 			if due := l.renewalTime(w.state.Issued[l.Name]); due.After(w.now) {
@@ -103,6 +108,17 @@ func (w *writer) renewLeaves(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// usedToken reports whether the token obtained something, and has nothing left to obtain.
+func usedToken(renewals []*renewal) (used bool) {
+	for _, r := range renewals {
+		if r.TokenOnly && r.err != nil {
+			return false
+		}
+		used = used || r.TokenOnly
+	}
+	return used
 }
 
 func each[T any](items []T, do func(T)) {
@@ -120,12 +136,12 @@ func (w *writer) request(ctx context.Context, r *renewal) (*credential, error) {
 	}
 	if r.TokenOnly {
 		var err error
-		if caller, err = w.agent.dial(w.agent.link.trust, w.options.Token, nil); err != nil {
+		if caller, err = w.agent.dialWithToken(); err != nil {
 			return nil, err
 		}
 		defer caller.Close()
 	}
-	issued, err := w.agent.obtain(ctx, caller, r.Name, keep, &x509.CertificateRequest{})
+	issued, err := w.agent.obtain(ctx, caller, r.Name, keep)
 	if err == nil && !r.ca.issued(issued.leaf()) {
 		return nil, outage{fmt.Errorf("CA %q changed during the request", r.CA)}
 	}
