@@ -95,6 +95,12 @@ func (w *writer) fetchAccountKey(ctx context.Context) error {
 	if pki.HashKey(key.Public()).KeyID() != w.assignment.ServiceAccount.SigningKeyID {
 		return outage{errors.New("the key changed during the request")}
 	}
+	// The record has the new key before the file does, so a pass that is killed leaves no key that it does not know.
+	ids := []string{w.accountKeys.signingKeyID(), w.assignment.ServiceAccount.SigningKeyID}
+	w.state.Files[w.accountKeys.private.path] = ownedFile{accountKeysOwner, ids}
+	if err := w.state.save(); err != nil {
+		return err
+	}
 	if err := w.accountKeys.private.write(data); err != nil {
 		return err
 	}

@@ -98,6 +98,16 @@ func (f file) keep(data []byte) error {
 	return f.write(data)
 }
 
+// remove deletes the file if it is there, and returns once that is durable. It does not follow a link.
+func (f file) remove() error {
+	if err := os.Remove(f.path); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	return syncDir(filepath.Dir(f.path))
+}
+
 // fixAttributes corrects the mode and owner. It never follows a symlink, with which a user who can write to the folder
 // could take ownership of another file.
 func (f file) fixAttributes() error {

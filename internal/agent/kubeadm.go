@@ -22,7 +22,9 @@ var kubeSignerLeaf = kubeadm.Leaf{Path: "kube-signer.conf", Profile: "kube-signe
 // planKubeadm lays out the files of kubeadm that the node's profiles fill.
 func (p *plan) planKubeadm() {
 	leaves := kubeadm.Leaves
-	if p.options.KubeSigner || (file{path: p.path(kubeSignerLeaf.Path)}).exists() {
+	// The file is what remembers --kube-signer, until the agent itself deletes it.
+	wasWithdrawn := slices.Contains(p.state.Withdrawn, kubeSignerLeaf.Profile)
+	if p.options.KubeSigner || wasWithdrawn || (file{path: p.path(kubeSignerLeaf.Path)}).exists() {
 		leaves = append(slices.Clone(leaves), kubeSignerLeaf)
 	}
 	for _, leaf := range leaves {

@@ -11,7 +11,10 @@ func (p *plan) planOutputs() error {
 	trustFiles := map[string]string{}
 	for _, o := range p.options.Config.Certificates {
 		l := p.addLeaf(o.Profile)
-		if l == nil {
+		if l == nil && p.state.wasHeld(o.Profile) {
+			p.result.note("the config file names profile %q, which the node is no longer assigned. Remove the entry, or give the node the role again", o.Profile)
+			continue
+		} else if l == nil {
 			p.result.fail("the config file names profile %q, which is not for this node's roles (%s). Give the profile one of these roles, or the node one of the profile's",
 				o.Profile, strings.Join(p.assignment.Roles, ", "))
 			continue
@@ -27,12 +30,7 @@ func (p *plan) planOutputs() error {
 			}
 			trustFiles[path] = l.CA
 		}
-		if o.Certificate != "" {
-			l.stores = append(l.stores, pemStore(o.Certificate, o.Key, who))
-		}
-		if o.Keystore != "" {
-			l.stores = append(l.stores, pkcs12File{file{o.Keystore, true, who}, password})
-		}
+		l.stores = append(l.stores, o.keyStores(who, password)...)
 		if o.CA != "" {
 			l.ca.addStore(bundlePEM{file{o.CA, false, who}})
 		}
@@ -44,4 +42,14 @@ func (p *plan) planOutputs() error {
 		}
 	}
 	return nil
+}
+
+func (o *Output) keyStores(who *owner, password string) (stores []keyStore) {
+	if o.Certificate != "" {
+		stores = append(stores, pemStore(o.Certificate, o.Key, who))
+	}
+	if o.Keystore != "" {
+		stores = append(stores, pkcs12File{file{o.Keystore, true, who}, password})
+	}
+	return stores
 }

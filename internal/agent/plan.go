@@ -41,6 +41,7 @@ func (p *plan) build(m mode) error {
 	if l := p.addLeaf(identityProfile); l != nil {
 		l.stores = []keyStore{identityIn(p.options.Dir)}
 	}
+	p.recoverFiles()
 	p.findProcesses()
 	switch p.stage = p.findStage(m); p.stage {
 	case running:

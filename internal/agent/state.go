@@ -36,6 +36,10 @@ type state struct {
 	// Kept lists the profiles that the agent renews.
 	Kept   []string         `json:"kept"`
 	Issued map[string]issue `json:"issued"`
+	// Files are those that hold the profiles' credentials, by path. It is nil in a folder of a release that kept no such record.
+	Files map[string]ownedFile `json:"files"`
+	// Withdrawn lists the profiles whose files were deleted, until the node has them again.
+	Withdrawn []string `json:"withdrawn,omitempty"`
 	// Servers holds the address that the agent chose for each kubeconfig. Any other is the user's, and stays.
 	Servers  map[string]string  `json:"servers"`
 	CRLs     map[string]string  `json:"crl_versions"`

@@ -14,9 +14,13 @@ type writer struct {
 	agent *Agent
 }
 
-// write widens trust, replaces leaves, and only then narrows trust, so the tree verifies at every step.
+// write deletes what is withdrawn. It then widens trust, replaces leaves, and only then narrows trust, so the tree
+// verifies at every step.
 func (w *writer) write(ctx context.Context) error {
 	if err := w.agent.keepServiceTrust(); err != nil {
+		return err
+	}
+	if err := w.withdraw(ctx); err != nil {
 		return err
 	}
 	if err := w.writeBundles(); err != nil {
@@ -35,6 +39,7 @@ func (w *writer) write(ctx context.Context) error {
 	// CRLs come after leaves: a new CRL may name a certificate of this node, which must be replaced first.
 	w.writeCRLs(ctx)
 	w.writeSignerToken(ctx)
+	w.recordFiles()
 	return w.state.save()
 }
 
