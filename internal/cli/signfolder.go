@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"caserver/client"
 	"caserver/internal/ca"
@@ -27,7 +28,7 @@ type signFolderCmd struct {
 }
 
 func (signFolderCmd) Help() string {
-	return `Writes each certificate beside its request or into its kubeconfig, and adds the CA bundles and the service-account key, so that kubeadm accepts the folder in external-CA mode. If any request would be refused, none is signed. --ttl does not lengthen super-admin.conf.
+	return `Writes each certificate beside its request or into its kubeconfig, and adds the CA bundles and the service-account key, so that kubeadm accepts the folder in external-CA mode. If any request would be refused, none is signed. --ttl does not lengthen super-admin.conf. A node's enrolment token is revoked once all files are written.
 
 	kubeadm certs generate-csr --config kubeadm.yaml
 	caserver sign-folder /etc/kubernetes -c prod`
@@ -70,7 +71,9 @@ func (c *signFolderCmd) Run(ctx context.Context, a *app, api *client.Client) err
 	s := &folderSigning{signFolderCmd: c, app: a, api: api, folder: folder, bundles: map[string][]byte{}}
 	results, err := s.dryRun(ctx, requests)
 	if err == nil && !c.DryRun {
-		err = s.complete(ctx, results)
+		if err = s.complete(ctx, results); err == nil {
+			s.revokeEnrolmentToken(ctx)
+		}
 	}
 	if err != nil {
 		return err
@@ -78,6 +81,28 @@ func (c *signFolderCmd) Run(ctx context.Context, a *app, api *client.Client) err
 	return table[*signedRequest]{header: "FILE PROFILE STATUS SERIAL EXPIRES", row: func(r *signedRequest) []any {
 		return []any{r.File, r.Profile, r.Status, r.Serial, cmp.Or(r.Plan, &openapi.Plan{NotAfter: r.NotAfter}).NotAfter}
 	}}.print(a, 0, onePage(results))
+}
+
+// revokeEnrolmentToken ends a node's enrolment token, which could otherwise still enrol the node and read sa.key. It
+// comes after the last file, since until then a run is repeated with the same token. Other credentials stay.
+func (s *folderSigning) revokeEnrolmentToken(ctx context.Context) {
+	if s.Token == "" {
+		return
+	}
+	who, err := s.api.GetIdentity(ctx)
+	if err != nil {
+		s.note("Warning: the files are written, and the token was not revoked. If it is an enrolment token, end it with 'caserver token revoke'. The cause: %v", err)
+		return
+	}
+	if who.Role != openapi.RoleEnroll || who.Node == "" {
+		return
+	}
+	id := strings.TrimPrefix(who.Actor, "token:")
+	if _, err := s.api.DeleteToken(ctx, id, openapi.DeleteTokenParams{}); err != nil {
+		s.note("Warning: the files are written, and the enrolment token was not revoked. End it with 'caserver token revoke %s'. The cause: %v", id, err)
+		return
+	}
+	s.note("Revoked enrolment token %s, which has done its work. To run the agent on node %s, make another.", id, who.Node)
 }
 
 func (s *folderSigning) ask(ctx context.Context, r kubeadm.Request, dryRun, wait bool) (*openapi.SignResult, error) {
