@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"caserver/internal/agent"
@@ -118,7 +119,7 @@ func (c *agentFlags) options(a *app) (options agent.Options, err error) {
 		return options, fmt.Errorf("%s holds the node's identity, and the agent takes the folder above that: --dir %s", dir, filepath.Dir(dir))
 	}
 	options = agent.Options{
-		Dir: c.Dir, URL: a.URL, Token: a.Token, TrustSHA256: c.TrustSHA256,
+		Dir: c.Dir, URL: a.URL, Token: strings.TrimSpace(a.Token), TrustSHA256: c.TrustSHA256,
 		Cluster: c.Cluster, Node: c.Node, DNSNames: make([]string, len(c.DNSName)),
 		Layout: c.Layout, APIPort: int(c.APIPort), KeyType: c.KeyType,
 		Version: version, Log: slog.New(slog.NewTextHandler(a.stderr, nil)),
@@ -144,12 +145,9 @@ func (c *agentFlags) options(a *app) (options agent.Options, err error) {
 		}
 	}
 	trust := a.Trust
-	// On the service's own machine a first run needs no settings, like every other command.
+	// On the service's own machine a first run needs only its token. The agent never takes the admin's.
 	if url, err := a.readLocal("url"); err == nil && a.URL == "" && !agent.HasRun(c.Dir) {
 		options.URL = url
-		if options.Token == "" {
-			options.Token, _ = a.readLocal("admin.token")
-		}
 		if _, err := a.readLocal("trust.pem"); err == nil && trust == "" {
 			trust = filepath.Join(a.dataDir(), "trust.pem")
 		}

@@ -9,7 +9,10 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+
+	"github.com/alecthomas/kong"
 
 	"caserver/client"
 	"caserver/internal/agent"
@@ -33,10 +36,45 @@ func defaultDataDir() string {
 
 func (a *app) dataDir() string { return cmp.Or(a.DataDir, defaultDataDir()) }
 
+// emptyFlags finds the global flags whose flag or variable is there and blank, as an unset shell variable leaves it.
+func emptyFlags(command *kong.Context) map[string]string {
+	empty := map[string]string{}
+	for _, flag := range command.Model.Flags {
+		if value, isText := flag.Target.Interface().(string); !isText || strings.TrimSpace(value) != "" {
+			continue
+		}
+		for _, variable := range flag.Envs {
+			if _, set := os.LookupEnv(variable); set {
+				empty[flag.Name] = variable + " is set and empty. Give it a value, or unset it"
+			}
+		}
+		if slices.ContainsFunc(command.Path, func(step *kong.Path) bool { return step.Flag == flag }) {
+			empty[flag.Name] = "--" + flag.Name + " is empty, as from a shell variable that is not set. Give it a value, or leave it out"
+		}
+	}
+	return empty
+}
+
+// refuseEmpty fails for the first of the flags that was given empty. Their defaults are this machine's service and
+// its admin token, which a script that has lost a value must not get in its place.
+func (a *app) refuseEmpty(flags ...string) error {
+	for _, flag := range flags {
+		if cause, empty := a.givenEmpty[flag]; empty {
+			return errors.New(cause)
+		}
+	}
+	return nil
+}
+
 // connect makes a client from the flags. What they leave out comes from the data directory, but only for the
 // service that wrote it: its admin token must never reach another URL.
 func (a *app) connect() (*client.Client, error) {
-	config := client.Config{URL: a.URL, Token: a.Token}
+	// An empty --client-cert or --data-dir is harmless where other flags leave no default to take.
+	usesDefaults := a.URL == "" || a.Token == "" && a.ClientCert == ""
+	if err := a.refuseEmpty("token", "url", when(a.Token == "", "client-cert"), when(usesDefaults, "data-dir")); err != nil {
+		return nil, err
+	}
+	config := client.Config{URL: a.URL, Token: a.Token, OnWarning: func(warning string) { a.warnings = append(a.warnings, warning) }}
 	trust := a.Trust
 	localURL, err := a.readLocal(server.URLFile)
 	// On a node, its own identity is the credential of last resort, for the service that issued it.
@@ -76,9 +114,6 @@ func (a *app) connect() (*client.Client, error) {
 }
 
 func (a *app) clientCertificate() (*tls.Certificate, error) {
-	if a.Token != "" {
-		return nil, errors.New("a token is set too, and would be used in its place; unset CASERVER_TOKEN")
-	}
 	pair, err := a.readKeyPair(a.ClientCert, cmp.Or(a.ClientKey, a.ClientCert))
 	if err != nil {
 		return nil, err

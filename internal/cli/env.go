@@ -19,6 +19,9 @@ Load it into a shell with: eval "$(caserver env)"
 }
 
 func (envCmd) Run(a *app) error {
+	if err := a.refuseEmpty("data-dir"); err != nil {
+		return err
+	}
 	url, err := a.readLocal(server.URLFile)
 	if err != nil {
 		return fmt.Errorf("no service has run on this machine (%w). Start one with: caserver serve", err)

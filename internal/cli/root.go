@@ -57,12 +57,17 @@ type root struct {
 // app is what every command shares: the global flags and the standard streams.
 type app struct {
 	URL        string `placeholder:"URL" env:"CASERVER_URL" help:"The service, such as https://ca.example.com:8443. Default: the one on this machine."`
-	Token      string `placeholder:"TOKEN" env:"CASERVER_TOKEN" help:"The credential. Prefer the variable, since other users can read a command line."`
+	Token      string `placeholder:"TOKEN" env:"CASERVER_TOKEN" help:"The credential. Prefer the variable, since other users can read a command line. An empty one is an error, except to the agent."`
 	Trust      string `placeholder:"FILE" env:"CASERVER_TRUST" help:"The CAs that verify the service: its trust.pem."`
-	ClientCert string `placeholder:"FILE" env:"CASERVER_CLIENT_CERT" help:"A node or kubelet certificate, as the credential in place of a token."`
+	ClientCert string `placeholder:"FILE" env:"CASERVER_CLIENT_CERT" help:"A node or kubelet certificate, as the credential in place of a token. An enrolment token that has enrolled its node needs that node's certificate with it."`
 	ClientKey  string `placeholder:"FILE" env:"CASERVER_CLIENT_KEY" help:"Its key, unless that is in the same file."`
 	DataDir    string `placeholder:"DIR" env:"CASERVER_DATA_DIR" help:"The folder of the service on this machine. Default: /var/lib/caserver for root, else ~/.local/state/caserver."`
 	Output     string `short:"o" enum:"table,json" default:"table" env:"CASERVER_OUTPUT" help:"Print a table for people, or json for scripts."`
+
+	// givenEmpty holds the flags that were given with no value, by name, each with how it was given.
+	givenEmpty map[string]string
+	// warnings came with replies that have no body, and wait for confirm to print them.
+	warnings []string
 
 	stdin          io.Reader
 	stdout, stderr io.Writer
@@ -122,6 +127,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		fmt.Fprintf(stderr, "caserver: %s\n%sAdd --help to see the flags and examples.\n", printable(err.Error()), hint)
 		return exitUnknown
 	}
+	tree.App.givenEmpty = emptyFlags(command)
 	command.BindTo(ctx, (*context.Context)(nil))
 	if err = command.BindSingletonProvider(tree.App.connect); err == nil {
 		err = command.Run(&tree.App)
