@@ -77,7 +77,8 @@ func describeCertificate(c *openapi.Certificate) record {
 		{"Serial", c.Serial}, {"State", c.State}, {"Cluster", c.Cluster}, {"CA", fmt.Sprintf("%s, generation %d", c.CA, c.Generation)},
 		{"Profile", c.Profile}, {"Holder", c.Holder}, {"Subject", c.Subject}, {"DNS names", c.DNSNames}, {"IPs", c.IPs}, {"URIs", c.URIs},
 		{"Key SHA-256", c.KeySHA256}, {"Not before", c.NotBefore}, {"Not after", moment(c.NotAfter)},
-		{"Issued", c.IssuedAt}, {"Imported", c.Imported}, {"Requester", c.Requester}, {"On behalf of", c.OnBehalfOf}, {"Source", c.Source}, {"Class", c.Class},
+		{"Issued", c.IssuedAt}, {"Imported", c.Imported}, {"Requester", c.Requester}, {"Parent", c.Parent},
+		{"On behalf of", c.OnBehalfOf}, {"Source", c.Source}, {"Class", c.Class},
 		{"Revoked", present(cell(c.RevokedAt), c.RevocationReason)},
 	}
 }

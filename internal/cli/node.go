@@ -10,6 +10,7 @@ import (
 	"caserver/client"
 	rest "caserver/internal/api"
 	"caserver/internal/policy"
+	"caserver/internal/problem"
 	"caserver/openapi"
 )
 
@@ -56,6 +57,7 @@ func describeNode(n *openapi.Node) record {
 		{"Node", n.Name}, {"Roles", n.Roles}, {"DNS names", n.DNSNames}, {"Short names", n.ShortNames}, {"IPs", n.IPs},
 		{"Status", nodeStatus(n)}, {"Created", n.CreatedAt}, {"Reported", moment(n.ReportedAt)},
 	}
+	r = append(r, each("Revoked certificate", n.CertificatesRevoked)...)
 	if n.Report == nil {
 		return r
 	}
@@ -87,6 +89,7 @@ func (c nodeArg) put(ctx context.Context, a *app, api *client.Client, spec opena
 	if err = show(a, describeNode)(node, err); err != nil {
 		return err
 	}
+	a.warn(node.Warnings)
 	if len(node.Roles) == 0 {
 		a.note("Warning: the node has no --role, so it gets no certificate but its identity.")
 	}
@@ -173,7 +176,7 @@ type nodeUpdateCmd struct {
 }
 
 func (nodeUpdateCmd) Help() string {
-	return `Values are added to those that the node has. Its agent renews the certificates concerned at once.
+	return `Values are added to those that the node has. Its agent renews the certificates concerned at once. Removing a role revokes its certificates, and the agent deletes their files.
 
 	caserver node update cp1 -c prod --ip 192.0.2.11 --remove 192.0.2.10`
 }
@@ -209,6 +212,7 @@ func (c *nodeAdmissionCmd) Run(ctx context.Context, a *app, api *client.Client) 
 type nodeRevokeCmd struct {
 	nodeArg
 	reasonFlag
+	dryRevokeFlag
 }
 
 func (nodeRevokeCmd) Help() string {
@@ -218,7 +222,7 @@ func (nodeRevokeCmd) Help() string {
 }
 
 func (c *nodeRevokeCmd) Run(ctx context.Context, a *app, api *client.Client) error {
-	return show(a, describeRevocation)(api.RevokeNode(ctx, c.Cluster, c.Name, openapi.RevokeRequest{Reason: c.Reason}))
+	return a.showRevocation(api.RevokeNode(ctx, c.Cluster, c.Name, openapi.RevokeRequest{Reason: c.Reason, DryRun: c.DryRun}))
 }
 
 type nodeReadmitCmd struct{ nodeArg }
@@ -227,10 +231,25 @@ func (c *nodeReadmitCmd) Run(ctx context.Context, a *app, api *client.Client) er
 	return show(a, describeNode)(api.ReadmitNode(ctx, c.Cluster, c.Name))
 }
 
-type nodeDeleteCmd struct{ nodeArg }
+type nodeDeleteCmd struct {
+	nodeArg
+	Confirm string `placeholder:"NAME" help:"The node's name again. A control-plane or etcd node that is in use needs it."`
+}
+
+func (nodeDeleteCmd) Help() string {
+	return `To see first what would end, run caserver node revoke with --dry-run.
+
+	caserver node delete w1 -c prod
+	caserver node delete cp3 -c prod --confirm cp3`
+}
 
 func (c *nodeDeleteCmd) Run(ctx context.Context, a *app, api *client.Client) error {
-	return a.confirm(api.DeleteNode(ctx, c.Cluster, c.Name, openapi.DeleteNodeParams{}), "Deleted node %s, and revoked its certificates and tokens.", c.Name)
+	err := api.DeleteNode(ctx, c.Cluster, c.Name, openapi.DeleteNodeParams{Confirm: c.Confirm})
+	if client.Code(err) == string(problem.NeedsAcknowledgement) {
+		// The refusal is not wrapped, since explain would then advise --acknowledge.
+		return fmt.Errorf("%v\nIf that is meant, add: --confirm %s", printable(err.Error()), c.Name)
+	}
+	return a.confirm(err, "Deleted node %s, and revoked its certificates and tokens.", c.Name)
 }
 
 type nodeAssignmentCmd struct{ nodeArg }

@@ -170,10 +170,11 @@ func (a *app) warn(warnings []string) {
 	}
 }
 
-// confirm reports a call that has no reply.
+// confirm reports a call that has no reply, and the warnings that came with it.
 func (a *app) confirm(err error, format string, args ...any) error {
 	if err == nil {
 		a.note(format, args...)
+		a.warn(a.warnings)
 	}
 	return err
 }

@@ -18,6 +18,10 @@ type reasonFlag struct {
 	Reason string `placeholder:"REASON" help:"unspecified (the default), keyCompromise, affiliationChanged, superseded, cessationOfOperation or privilegeWithdrawn."`
 }
 
+type dryRevokeFlag struct {
+	DryRun bool `help:"List what would end, and change nothing."`
+}
+
 type revokeCmd struct {
 	Serial  string `arg:"" optional:"" help:"The serial, in any spelling that openssl prints."`
 	File    string `short:"f" placeholder:"FILE" help:"The certificate in this file or kubeconfig."`
@@ -26,15 +30,16 @@ type revokeCmd struct {
 	Profile string `placeholder:"NAME" help:"With --holder: only this profile's."`
 	Key     string `placeholder:"FILE|SHA256" help:"All certificates with this key, given as a key, certificate or CSR. Only its hash is sent."`
 	reasonFlag
+	dryRevokeFlag
 }
 
 func (revokeCmd) Help() string {
-	return `With keyCompromise every certificate with the same key is revoked, and the key is never signed again. Read the warnings: etcd honours a revocation list, and kube-apiserver does not.
+	return `With keyCompromise every certificate with the same key is revoked, with all that was obtained with them, and the key is never signed again. Read the warnings: etcd honours a revocation list, and kube-apiserver does not.
 
 	caserver revoke 4f1c09a2d7e8b35566f0c1d2e3a4b5c6d7 --reason superseded
 	caserver revoke --file apiserver-etcd-client.crt
 	caserver revoke --holder db1.db.example.com -c data
-	caserver revoke --key leaked.key --reason keyCompromise`
+	caserver revoke --key leaked.key --reason keyCompromise --dry-run`
 }
 
 func (c *revokeCmd) Validate() error {
@@ -50,13 +55,13 @@ func (c *revokeCmd) Validate() error {
 }
 
 func (c *revokeCmd) Run(ctx context.Context, a *app, api *client.Client) (err error) {
-	selection := openapi.RevokeSelection{Reason: c.Reason}
+	selection := openapi.RevokeSelection{Reason: c.Reason, DryRun: c.DryRun}
 	switch _, isHash := pki.ParseDigest(c.Key); {
 	case c.Serial != "":
 		if _, err := pki.ParseSerial(c.Serial); err != nil {
 			return fmt.Errorf("%w, or name a certificate with --file", err)
 		}
-		return show(a, describeRevocation)(api.RevokeCertificate(ctx, c.Serial, openapi.RevokeRequest{Reason: c.Reason}))
+		return a.showRevocation(api.RevokeCertificate(ctx, c.Serial, openapi.RevokeRequest{Reason: c.Reason, DryRun: c.DryRun}))
 	case c.Holder != "":
 		selection.Cluster, selection.Holder, selection.Profile = c.Cluster, c.Holder, c.Profile
 	case isHash:
@@ -72,7 +77,7 @@ func (c *revokeCmd) Run(ctx context.Context, a *app, api *client.Client) (err er
 		}
 		selection.Certificate = string(pki.EncodeCertificates(leaf.Raw))
 	}
-	return show(a, describeRevocation)(api.Revoke(ctx, selection))
+	return a.showRevocation(api.Revoke(ctx, selection))
 }
 
 var kubeconfigField = regexp.MustCompile(`\bcontexts"?\s*:`)
@@ -119,11 +124,29 @@ func hashAnyKey(data []byte) (string, error) {
 	return pki.HashKey(keys[0]).String(), nil
 }
 
-func describeRevocation(r *openapi.Revocation) record {
-	return slices.Concat(
-		record{{"Revoked", count(len(r.Revoked), "certificate") + when(r.TokensRevoked > 0, " and "+count(r.TokensRevoked, "token"))}},
-		each("Serial", r.Revoked),
-		record{{"Already revoked", when(r.AlreadyRevoked > 0, count(r.AlreadyRevoked, "certificate"))}},
-		each("Warning", r.Warnings),
-	)
+var revokedCertificates = table[openapi.RevokedCertificate]{header: "SERIAL CLUSTER PROFILE HOLDER", row: func(c openapi.RevokedCertificate) []any {
+	return []any{c.Serial, c.Cluster, c.Profile, c.Holder}
+}}
+
+// showRevocation takes the results of a call, and prints what it ended or would end.
+func (a *app) showRevocation(r *openapi.Revocation, err error) error {
+	switch {
+	case err != nil:
+		return err
+	case a.wantsJSON():
+		return a.printJSON(r)
+	}
+	ended := count(len(r.Revoked), "certificate") + when(r.TokensRevoked > 0, " and "+count(r.TokensRevoked, "token"))
+	summary := record{{"Revoked", ended}}
+	if r.DryRun {
+		summary = record{{"Dry run", "nothing was changed"}, {"Would revoke", ended}}
+	}
+	summary = append(summary, field{"Already revoked", when(r.AlreadyRevoked > 0, count(r.AlreadyRevoked, "certificate"))})
+	if err := summary.write(a.stdout); err != nil {
+		return err
+	}
+	revokedCertificates.writeRows(a.stdout, r.Certificates, true)
+	// The reply describes only the first certificates, and has the serials of all.
+	undescribed := r.Revoked[min(len(r.Certificates), len(r.Revoked)):]
+	return slices.Concat(each("Serial", undescribed), each("Token", r.Tokens), each("Warning", r.Warnings)).write(a.stdout)
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -109,12 +110,29 @@ func (c *tokenListCmd) Run(ctx context.Context, a *app, api *client.Client) erro
 
 type tokenRevokeCmd struct {
 	ID string `arg:"" help:"The token's ID, as token list shows it, or a leaked token itself."`
+
+	Compromised bool `help:"Also end every token and certificate that descends from it, even if it is revoked or has expired."`
+	dryRevokeFlag
+}
+
+func (tokenRevokeCmd) Help() string {
+	return `Without --compromised, the certificates that the token obtained stay valid.
+
+	caserver token revoke ID
+	caserver token revoke ID --compromised --dry-run`
 }
 
 func (c *tokenRevokeCmd) Run(ctx context.Context, a *app, api *client.Client) error {
 	// A token is cas_ID_SECRET, and the secret must not reach a URL, which proxies log.
 	id, _, _ := strings.Cut(strings.TrimPrefix(strings.TrimSpace(c.ID), "cas_"), "_")
-	_, err := api.DeleteToken(ctx, id, openapi.DeleteTokenParams{})
+	revocation, err := api.DeleteToken(ctx, id, openapi.DeleteTokenParams{Compromised: c.Compromised, DryRun: c.DryRun})
+	if c.Compromised || c.DryRun {
+		// A release that does not know these parameters ignores them, and answers with no content.
+		if err == nil && reflect.ValueOf(*revocation).IsZero() {
+			return fmt.Errorf("the service is too old for --compromised and --dry-run: it has revoked token %s, and nothing else. Upgrade every replica, and run this again", id)
+		}
+		return a.showRevocation(revocation, err)
+	}
 	return a.confirm(err, "Revoked token %s.", id)
 }
 
