@@ -37,10 +37,11 @@ lab-long: ## The same, with every rotation three times in a row; about an hour
 	LAB_ROUNDS=3 $(MAKE) lab
 
 lint: ## Run gofmt, go vet, staticcheck and shellcheck, and check that generated code is current
-	@scripts/install.sh lint
+	@scripts/install.sh postgres lint
 	scripts/lint.sh
 
-generate: ## Generate the routes and the client from the OpenAPI file
+generate: ## Generate the routes and the client from the OpenAPI file, and schema.sql from the migrations
+	@scripts/install.sh postgres
 	go generate ./...
 
 bench: ## Measure caserver beside Vault and cfssl; ARGS go to the benchmark

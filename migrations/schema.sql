@@ -23,7 +23,7 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION commit_certificates(locks bigint[], cluster_revisions bigint[], node_revisions bigint[], token_ids text[], credentials bytea[], single_use_ids text[], serials bytea[], cluster_ids bigint[], cluster_names text[], generation_ids bigint[], node_ids bigint[], ca_names text[], profile_names text[], holder_names text[], key_hashes bytea[], name_lists text[], starts timestamp with time zone[], ends timestamp with time zone[], issue_times timestamp with time zone[], actors text[], behalves text[], sources text[], classes text[], ders bytea[]) RETURNS text[]
+CREATE FUNCTION commit_certificates(locks bigint[], cluster_revisions bigint[], node_revisions bigint[], token_ids text[], parents bytea[], single_use_ids text[], firsts boolean[], serials bytea[], cluster_ids bigint[], cluster_names text[], generation_ids bigint[], node_ids bigint[], ca_names text[], profile_names text[], holder_names text[], key_hashes bytea[], name_lists text[], starts timestamp with time zone[], ends timestamp with time zone[], issue_times timestamp with time zone[], actors text[], behalves text[], sources text[], classes text[], ders bytea[]) RETURNS text[]
     LANGUAGE plpgsql
     SET enable_seqscan TO 'off'
     SET enable_bitmapscan TO 'off'
@@ -50,14 +50,17 @@ BEGIN
         SELECT i FROM generate_subscripts(serials, 1) i
         WHERE cluster_revisions[i] = (SELECT revision FROM clusters WHERE id = cluster_ids[i])
             AND (node_revisions[i] = 0 OR node_revisions[i] = (SELECT revision FROM nodes WHERE id = node_ids[i]))
-            AND (token_ids[i] = '' OR (SELECT true FROM tokens WHERE id = token_ids[i] COLLATE "C")));
+            AND (token_ids[i] = '' OR (SELECT true FROM tokens WHERE id = token_ids[i] COLLATE "C" AND revoked_at IS NULL)));
     -- Starting a query costs more than running it for one row, so this one waits for a batch that needs it.
-    IF array_remove(credentials, NULL) <> '{}' OR '' <> ANY(single_use_ids) THEN
+    IF array_remove(parents, NULL) <> '{}' OR '' <> ANY(single_use_ids) OR true = ANY(firsts) THEN
         passed := ARRAY(
             SELECT i FROM unnest(passed) i
-            WHERE (credentials[i] IS NULL OR (SELECT true FROM revocations WHERE serial = credentials[i]) IS NULL)
+            WHERE (parents[i] IS NULL OR (SELECT true FROM revocations WHERE serial = parents[i]) IS NULL)
                 AND (single_use_ids[i] = '' OR array_position(single_use_ids, single_use_ids[i]) = i
-                    AND (SELECT true FROM single_uses WHERE id = single_use_ids[i] COLLATE "C") IS NULL));
+                    AND (SELECT true FROM single_uses WHERE id = single_use_ids[i] COLLATE "C") IS NULL)
+                AND (NOT firsts[i] OR array_position(holder_names, holder_names[i]) = i AND (
+                    SELECT true FROM certificates
+                    WHERE holder = holder_names[i] COLLATE "C" AND profile = profile_names[i] COLLATE "C" AND cluster_id = cluster_ids[i] LIMIT 1) IS NULL));
     END IF;
 
     -- 3. Take the keys. No lock covers them, so the index settles a race between clusters, in an order that cannot deadlock.
@@ -73,9 +76,10 @@ BEGIN
 
     -- 4. Store the rest.
     INSERT INTO certificates (serial, cluster_id, generation_id, node_id, ca, profile, holder, key_hash, names,
-        not_before, not_after, issued_at, actor, on_behalf_of, source, class, der)
+        not_before, not_after, issued_at, actor, on_behalf_of, source, class, parent, der)
     SELECT serials[i], cluster_ids[i], generation_ids[i], nullif(node_ids[i], 0), ca_names[i], profile_names[i], holder_names[i],
-        key_hashes[i], string_to_array(name_lists[i], E'\n'), starts[i], ends[i], issue_times[i], actors[i], behalves[i], sources[i], classes[i], ders[i]
+        key_hashes[i], string_to_array(name_lists[i], E'\n'), starts[i], ends[i], issue_times[i], actors[i], behalves[i], sources[i], classes[i],
+        parents[i], ders[i]
     FROM unnest(passed) i;
     FOREACH place IN ARRAY passed LOOP
         verdicts[place] := '';
@@ -202,7 +206,8 @@ CREATE TABLE certificates (
     on_behalf_of text NOT NULL,
     source text NOT NULL,
     class text NOT NULL,
-    der bytea NOT NULL
+    der bytea NOT NULL,
+    parent bytea
 )
 WITH (autovacuum_vacuum_insert_scale_factor='0', autovacuum_vacuum_insert_threshold='10000');
 ALTER TABLE ONLY certificates ALTER COLUMN not_before SET STATISTICS 0;
@@ -326,6 +331,7 @@ CREATE TABLE nodes (
     bootstrap_allowed_at timestamp with time zone,
     revision bigint DEFAULT nextval('revisions'::regclass) NOT NULL,
     created_at timestamp with time zone NOT NULL,
+    outdated boolean DEFAULT false NOT NULL,
     CONSTRAINT nodes_renewal_check CHECK ((renewal = ANY (ARRAY['auto'::text, 'manual'::text, 'blocked'::text])))
 );
 
@@ -401,6 +407,11 @@ CREATE TABLE revocations (
     holder text NOT NULL COLLATE pg_catalog."C"
 );
 
+CREATE TABLE revoked_nodes (
+    cluster_id bigint NOT NULL,
+    name text NOT NULL COLLATE pg_catalog."C"
+);
+
 CREATE TABLE schema_compatibility (
     oldest_reader integer NOT NULL
 );
@@ -426,7 +437,9 @@ CREATE TABLE tokens (
     scope jsonb NOT NULL,
     created_by text NOT NULL,
     created_at timestamp with time zone NOT NULL,
-    expires_at timestamp with time zone
+    expires_at timestamp with time zone,
+    parent bytea,
+    revoked_at timestamp with time zone
 );
 
 CREATE TABLE waves (
@@ -472,7 +485,7 @@ ALTER TABLE ONLY keys
     ADD CONSTRAINT keys_pkey PRIMARY KEY (hash);
 
 ALTER TABLE ONLY leases
-    ADD CONSTRAINT leases_pkey PRIMARY KEY (cluster_id, service);
+    ADD CONSTRAINT leases_pkey PRIMARY KEY (cluster_id, service, node);
 
 ALTER TABLE ONLY node_names
     ADD CONSTRAINT node_names_pkey PRIMARY KEY (cluster_id, name);
@@ -498,6 +511,9 @@ ALTER TABLE ONLY requests
 ALTER TABLE ONLY revocations
     ADD CONSTRAINT revocations_pkey PRIMARY KEY (serial);
 
+ALTER TABLE ONLY revoked_nodes
+    ADD CONSTRAINT revoked_nodes_pkey PRIMARY KEY (cluster_id, name);
+
 ALTER TABLE ONLY single_uses
     ADD CONSTRAINT single_uses_pkey PRIMARY KEY (id);
 
@@ -517,11 +533,15 @@ CREATE INDEX audit_by_time ON audit USING btree (at);
 
 CREATE INDEX cas_rotating ON cas USING btree (id) WHERE ((rotation ->> 'phase'::text) = ANY (ARRAY['staged'::text, 'active'::text, 'retired'::text]));
 
+CREATE INDEX certificates_by_actor ON certificates USING btree (actor);
+
 CREATE INDEX certificates_by_expiry ON certificates USING btree (not_after, serial, cluster_id, ca, profile);
 
 CREATE INDEX certificates_by_holder ON certificates USING btree (holder, profile, cluster_id);
 
 CREATE INDEX certificates_by_name ON certificates USING gin (names) WITH (gin_pending_list_limit='512');
+
+CREATE INDEX certificates_by_parent ON certificates USING btree (parent) WHERE (parent IS NOT NULL);
 
 CREATE INDEX certificates_by_time ON certificates USING btree (issued_at, cluster_id, ca, profile, actor);
 
@@ -540,6 +560,8 @@ CREATE INDEX holders_lagging ON holders USING btree (lagging_until, lagging) WHE
 CREATE INDEX nodes_members ON nodes USING btree (cluster_id) WHERE (roles && '{control-plane,etcd}'::text[]);
 
 CREATE INDEX reports_by_cluster ON reports USING btree (cluster_id);
+
+CREATE INDEX requests_by_approver ON requests USING btree (decided_by) WHERE (state = 'approved'::text);
 
 CREATE INDEX requests_by_key ON requests USING btree (key_hash);
 
@@ -561,7 +583,11 @@ CREATE INDEX single_uses_by_node ON single_uses USING btree (node_id);
 
 CREATE INDEX tokens_by_cluster ON tokens USING btree (cluster_id, created_at);
 
+CREATE INDEX tokens_by_maker ON tokens USING btree (created_by);
+
 CREATE INDEX tokens_by_node ON tokens USING btree (node_id) WHERE (node_id IS NOT NULL);
+
+CREATE INDEX tokens_by_parent ON tokens USING btree (parent) WHERE (parent IS NOT NULL);
 
 CREATE INDEX tokens_by_time ON tokens USING btree (created_at);
 

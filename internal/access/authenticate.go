@@ -38,7 +38,8 @@ func NewAuthenticator(records Records, now func() time.Time) *Authenticator {
 	return &Authenticator{records: records, now: now, cache: cache, failures: newThrottle()}
 }
 
-// Presented is what a request came with. A token takes precedence over a certificate.
+// Presented is what a request came with. With a token, a certificate counts only as the identity that
+// an enrolment token is bound to.
 type Presented struct {
 	Token       string
 	Certificate *x509.Certificate
@@ -72,7 +73,8 @@ func hashToken(token string) [32]byte { return sha256.Sum256([]byte("token\x00" 
 // Cached returns a credential as it was when last checked, if that is known and it has not expired.
 func (a *Authenticator) Cached(p Presented) (CachedCredential, bool) {
 	known, ok := a.cache.Get(p.proof())
-	if !ok || !known.ExpiresAt.IsZero() && !known.ExpiresAt.After(a.now()) {
+	// What a node's enrolment token may do changes with its use, and with the certificate that comes with it.
+	if !ok || known.enrolsNode() || !known.ExpiresAt.IsZero() && !known.ExpiresAt.After(a.now()) {
 		return CachedCredential{}, false
 	}
 	caller := *known
@@ -110,7 +112,11 @@ func (a *Authenticator) check(ctx context.Context, p Presented, proof [32]byte) 
 		if !ok {
 			return nil, unauthenticated("the Authorization header does not hold a caserver token. Send the whole token, as: Authorization: Bearer cas_…")
 		}
-		return a.token(ctx, a.records, id, &proof)
+		caller, err := a.token(ctx, a.records, id, &proof)
+		if err != nil || p.Certificate == nil {
+			return caller, err
+		}
+		return caller, a.addIdentity(ctx, a.records, caller, pki.SerialOf(p.Certificate.SerialNumber), new(sha256.Sum256(p.Certificate.Raw)))
 	case p.Certificate != nil:
 		return a.certificate(ctx, a.records, pki.SerialOf(p.Certificate.SerialNumber), &proof)
 	}
@@ -122,7 +128,9 @@ func (a *Authenticator) check(ctx context.Context, p Presented, proof [32]byte) 
 func (a *Authenticator) Recheck(ctx context.Context, r Records, c *Caller) (fresh *Caller, err error) {
 	switch c.Kind {
 	case KindToken:
-		fresh, err = a.token(ctx, r, c.TokenID, nil)
+		if fresh, err = a.token(ctx, r, c.TokenID, nil); err == nil && c.Serial != nil {
+			err = a.addIdentity(ctx, r, fresh, c.Serial, nil)
+		}
 	case KindCertificate:
 		fresh, err = a.certificate(ctx, r, c.Serial, nil)
 	case KindService:
@@ -163,15 +171,33 @@ func (a *Authenticator) token(ctx context.Context, r Records, id string, proof *
 	switch {
 	case err != nil:
 		return nil, err
-	case t == nil || proof != nil && subtle.ConstantTimeCompare(proof[:], t.SecretHash) != 1:
+	case t == nil || t.Revoked || proof != nil && subtle.ConstantTimeCompare(proof[:], t.SecretHash) != 1:
 		return nil, errUnknownToken
 	case !t.ExpiresAt.IsZero() && !t.ExpiresAt.After(a.now()):
 		return nil, unauthenticated("the token expired on %s. Ask for a new one.", t.ExpiresAt.Format(time.RFC3339))
 	}
 	return &Caller{
-		Kind: KindToken, Actor: ca.Actor{Name: "token:" + t.ID}, Role: t.Role, ClusterID: t.ClusterID, Cluster: t.Cluster, Node: t.Node,
-		ExpiresAt: t.ExpiresAt, TokenID: t.ID, Scope: t.Scope, proof: [32]byte(t.SecretHash),
+		Kind: KindToken, Actor: ca.Actor{Name: ca.TokenActor(t.ID)}, Role: t.Role, ClusterID: t.ClusterID, Cluster: t.Cluster, Node: t.Node,
+		ExpiresAt: t.ExpiresAt, TokenID: t.ID, Scope: t.Scope, ClusterRevision: t.ClusterRevision, Spent: t.Enrolled, proof: [32]byte(t.SecretHash),
 	}, nil
+}
+
+// addIdentity lets a node's enrolment token be used on, if the certificate that comes with it is that node's identity.
+// Any other certificate is ignored.
+func (a *Authenticator) addIdentity(ctx context.Context, r Records, caller *Caller, serial pki.Serial, proof *[32]byte) error {
+	if !caller.enrolsNode() {
+		return nil
+	}
+	identity, err := a.certificate(ctx, r, serial, proof)
+	switch {
+	case problem.IsRefusal(err):
+		return nil
+	case err != nil:
+		return err
+	case identity.Role == node && identity.ClusterID == caller.ClusterID && identity.Node == caller.Node:
+		caller.Serial, caller.Spent = serial, false
+	}
+	return nil
 }
 
 // certificate recognises a certificate by being the very bytes that were issued, so neither its subject nor a
@@ -184,7 +210,7 @@ func (a *Authenticator) certificate(ctx context.Context, r Records, serial pki.S
 	if c == nil || proof != nil && *proof != sha256.Sum256(c.DER) {
 		return nil, errUnknownCertificate
 	}
-	if c.Profile != ca.NodeProfile && c.Profile != ca.KubeletProfile {
+	if !ca.IsCredential(c.Profile) {
 		return nil, errUnknownCertificate
 	}
 	const remedy = "Enrol the node again with a new token."
@@ -193,6 +219,9 @@ func (a *Authenticator) certificate(ctx context.Context, r Records, serial pki.S
 		return nil, unauthenticated("the client certificate was revoked. %s", remedy)
 	case !c.NotAfter.After(a.now()):
 		return nil, unauthenticated("the client certificate expired on %s. %s", c.NotAfter.UTC().Format(time.RFC3339), remedy)
+	// Whoever had the CA's key may have had this certificate signed through Kubernetes, and must not carry it over.
+	case c.Compromised && c.Profile == ca.KubeletProfile:
+		return nil, unauthenticated("the kubelet's certificate is from a generation of its CA that is compromised. Get a new one with the node's own certificate.")
 	// A node that was switched off during a routine rotation must be able to come back.
 	case c.Retired && (c.Compromised || c.Profile != ca.NodeProfile):
 		return nil, unauthenticated("the client certificate is from a retired generation of its CA. %s", remedy)

@@ -84,7 +84,7 @@ var rules = map[string]roles{
 
 	"listTokens":  operators,
 	"createToken": {operator, node},
-	"deleteToken": operators,
+	"deleteToken": {operator, enroll},
 	"renewToken":  {kubeSigner},
 
 	"listCertificates":  readers,
@@ -109,6 +109,10 @@ func (c *Caller) Authorize(operation, cluster, nodeName string) error {
 		}
 		return problem.New(problem.Forbidden, "a credential with role %s may not do this. Use one with a role among: %s.", c.Role, needed)
 	}
+	// Signing lets a spent token repeat the request whose reply it lost.
+	if c.Spent && !slices.Contains([]string{"getIdentity", "deleteToken", "sign"}, operation) {
+		return c.ErrSpent()
+	}
 	if cluster != "" {
 		if err := c.checkCluster(cluster); err != nil {
 			return err
@@ -118,6 +122,11 @@ func (c *Caller) Authorize(operation, cluster, nodeName string) error {
 		return c.CheckNode(nodeName)
 	}
 	return nil
+}
+
+// ErrSpent is the refusal of an enrolment token that has done its work.
+func (c *Caller) ErrSpent() error {
+	return problem.New(problem.TokenSpent, "this token has enrolled node %q, and now works only together with that node's certificate. Present node.crt, or ask for a new token.", c.Node)
 }
 
 // CheckNode refuses any node but the credential's own.

@@ -27,24 +27,34 @@ func (a *API) ListAudit(w http.ResponseWriter, r *http.Request, params openapi.L
 
 func (a *API) RevokeCertificate(w http.ResponseWriter, r *http.Request, serial string) {
 	if request, ok := decode[openapi.RevokeRequest](a, w, r); ok {
-		reply(a, w, r, toRevocation)(a.Revocation.Certificate(r.Context(), callerOf(r), serial, request.Reason))
+		reply(a, w, r, toRevocation)(a.Revocation.Certificate(r.Context(), callerOf(r), serial, revocation.Options{Reason: request.Reason, DryRun: request.DryRun}))
 	}
 }
 
 func (a *API) Revoke(w http.ResponseWriter, r *http.Request) {
 	if selection, ok := decode[openapi.RevokeSelection](a, w, r); ok {
-		reply(a, w, r, toRevocation)(a.Revocation.Selection(r.Context(), callerOf(r), fromSelection(selection)))
+		reply(a, w, r, toRevocation)(a.Revocation.Selection(r.Context(), callerOf(r), fromSelection(selection), revocation.Options{Reason: selection.Reason, DryRun: selection.DryRun}))
 	}
 }
 
 func (a *API) RevokeNode(w http.ResponseWriter, r *http.Request, cluster, node string) {
 	if request, ok := decode[openapi.RevokeRequest](a, w, r); ok {
-		reply(a, w, r, toRevocation)(a.Revocation.Node(r.Context(), callerOf(r).Actor, cluster, node, request.Reason))
+		reply(a, w, r, toRevocation)(a.Revocation.Node(r.Context(), callerOf(r).Actor, cluster, node, revocation.Options{Reason: request.Reason, DryRun: request.DryRun}))
 	}
 }
 
 func (a *API) DeleteNode(w http.ResponseWriter, r *http.Request, cluster, node string, params openapi.DeleteNodeParams) {
-	a.noContent(w, r, a.Revocation.DeleteNode(r.Context(), callerOf(r).Actor, cluster, node))
+	a.onlyWarnings(w, r)(a.Revocation.DeleteNode(r.Context(), callerOf(r).Actor, cluster, node, params.Confirm))
+}
+
+// onlyWarnings answers with no content, and a revocation's warnings as headers.
+func (a *API) onlyWarnings(w http.ResponseWriter, r *http.Request) func(*revocation.Result, error) {
+	return func(result *revocation.Result, err error) {
+		if err == nil {
+			addWarnings(w, result.Warnings)
+		}
+		a.noContent(w, r, err)
+	}
 }
 
 func (a *API) GetCRL(w http.ResponseWriter, r *http.Request, cluster, ca string) {

@@ -140,5 +140,5 @@ func fromAuditSearch(in openapi.ListAuditParams) inventory.AuditSearch {
 }
 
 func fromSelection(in openapi.RevokeSelection) revocation.Selection {
-	return revocation.Selection{Certificate: in.Certificate, Cluster: in.Cluster, Holder: in.Holder, Key: in.Key, Profile: in.Profile, Reason: in.Reason}
+	return revocation.Selection{Certificate: in.Certificate, Cluster: in.Cluster, Holder: in.Holder, Key: in.Key, Profile: in.Profile}
 }

@@ -98,6 +98,12 @@ func toNode(n *ca.Node) openapi.Node {
 	}
 }
 
+func toSavedNode(saved registry.SavedNode) openapi.Node {
+	out := toNode(saved.Node)
+	out.CertificatesRevoked, out.Warnings = revokedSerials(&saved.Lost), saved.Lost.Warnings
+	return out
+}
+
 func toReportedNode(n ca.ReportedNode) openapi.Node {
 	out := toNode(n.Node)
 	if r := n.Report; r != nil {
@@ -191,7 +197,7 @@ func toCertificate(c inventory.Record) openapi.Certificate {
 	out := openapi.Certificate{
 		Serial: c.Serial.String(), Cluster: c.Cluster, CA: c.CA, Generation: c.Generation, Profile: c.Profile, Holder: c.Holder,
 		State: openapi.CertificateState(c.State), KeySHA256: c.KeyHash.String(), NotBefore: c.NotBefore, NotAfter: c.NotAfter, IssuedAt: c.IssuedAt,
-		Requester: c.By.Name, OnBehalfOf: c.OnBehalfOf, Source: c.By.Source, Class: openapi.Class(c.Class), Imported: c.Imported, RevokedAt: c.RevokedAt,
+		Requester: c.By.Name, Parent: c.Parent.String(), OnBehalfOf: c.OnBehalfOf, Source: c.By.Source, Class: openapi.Class(c.Class), Imported: c.Imported, RevokedAt: c.RevokedAt,
 		Subject: c.Subject, DNSNames: c.SANs.DNS, IPs: pki.Texts(c.SANs.IPs), URIs: c.SANs.URIs,
 	}
 	if !c.RevokedAt.IsZero() {
@@ -231,9 +237,20 @@ func toAuditList(list ca.List[ca.AuditEvent]) openapi.AuditList {
 	})}
 }
 
+// maxDescribed bounds the certificates that a revocation's answer says more about than their serials.
+const maxDescribed = 1000
+
+func revokedSerials(result *revocation.Result) []string {
+	return each(result.Revoked, func(r revocation.Revoked) string { return r.Serial.String() })
+}
+
 func toRevocation(result *revocation.Result) openapi.Revocation {
 	return openapi.Revocation{
-		Revoked: pki.Texts(result.Revoked), AlreadyRevoked: result.AlreadyRevoked, TokensRevoked: result.TokensRevoked, Warnings: result.Warnings,
+		Revoked: revokedSerials(result), AlreadyRevoked: result.AlreadyRevoked, TokensRevoked: len(result.TokenIDs), Tokens: result.TokenIDs,
+		Warnings: result.Warnings, DryRun: result.DryRun,
+		Certificates: each(result.Revoked[:min(len(result.Revoked), maxDescribed)], func(r revocation.Revoked) openapi.RevokedCertificate {
+			return openapi.RevokedCertificate{Serial: r.Serial.String(), Cluster: r.Cluster, Profile: r.Profile, Holder: r.Holder}
+		}),
 	}
 }
 

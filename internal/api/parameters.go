@@ -63,8 +63,8 @@ func checkQuery(r *http.Request, known []string) error {
 			return problem.New(problem.BadRequest, "query parameter %.30q is unknown. This route takes: %s.", name, problem.List(known))
 		case len(values) > 1 || !plainText(values[0]):
 			return problem.New(problem.BadRequest, "query parameter %q must be given once, as plain UTF-8 text", name)
-		// A bare switch must not read as left out, which would issue for real.
-		case name == "dry_run" && slices.Contains(strings.Split(r.URL.RawQuery, "&"), name):
+		// A bare switch must not read as left out, which would act for real, or leave a thief in.
+		case isSwitch(name) && slices.Contains(strings.Split(r.URL.RawQuery, "&"), name):
 			query.Set(name, "true")
 			changed = true
 		case values[0] == "":
@@ -78,10 +78,12 @@ func checkQuery(r *http.Request, known []string) error {
 	return nil
 }
 
+func isSwitch(parameter string) bool { return parameter == "dry_run" || parameter == "compromised" }
+
 func explainParameter(err error) error {
 	if invalid, ok := errors.AsType[*InvalidParamFormatError](err); ok {
 		want := "a whole number"
-		if invalid.ParamName == "dry_run" {
+		if isSwitch(invalid.ParamName) {
 			want = "true or false"
 		}
 		return problem.New(problem.BadRequest, "parameter %q must be %s", invalid.ParamName, want)

@@ -141,3 +141,9 @@ func sendTagged(w http.ResponseWriter, r *http.Request, contentType, tag string,
 	}
 	send(w, http.StatusOK, contentType, body)
 }
+
+func addWarnings(w http.ResponseWriter, warnings []string) {
+	for _, warning := range warnings {
+		w.Header().Add("Caserver-Warning", warning)
+	}
+}

@@ -33,7 +33,11 @@ func (a *API) CreateToken(w http.ResponseWriter, r *http.Request) {
 }
 
 func (a *API) DeleteToken(w http.ResponseWriter, r *http.Request, id string, params openapi.DeleteTokenParams) {
-	a.noContent(w, r, a.Tokens.Revoke(r.Context(), callerOf(r), id))
+	answer := a.onlyWarnings(w, r)
+	if params.Compromised || params.DryRun {
+		answer = reply(a, w, r, toRevocation)
+	}
+	answer(a.Revocation.Token(r.Context(), callerOf(r), id, params.Compromised, params.DryRun))
 }
 
 func (a *API) RenewToken(w http.ResponseWriter, r *http.Request) {

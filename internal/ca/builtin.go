@@ -11,6 +11,7 @@ import (
 
 // The built-in profiles that other rules refer to.
 const (
+	APIServerProfile      = "apiserver"
 	NodeProfile           = "node"
 	KubeletProfile        = "kubelet"
 	KubeletServingProfile = "kubelet-serving"
@@ -48,7 +49,7 @@ var (
 
 // builtIns has kubeadm's subjects and usages, so that RBAC, etcd users and front-proxy flags keep working.
 var builtIns = []Profile{
-	{Name: "apiserver", CA: KubernetesCA, Roles: controlPlane, Usages: server, CommonName: "kube-apiserver", Names: NodeAndAPIServerNames},
+	{Name: APIServerProfile, CA: KubernetesCA, Roles: controlPlane, Usages: server, CommonName: "kube-apiserver", Names: NodeAndAPIServerNames},
 	{Name: "apiserver-kubelet-client", CA: KubernetesCA, Roles: controlPlane, Usages: client, CommonName: "kube-apiserver-kubelet-client", Group: "kubeadm:cluster-admins"},
 	{Name: "controller-manager", CA: KubernetesCA, Roles: controlPlane, Usages: client, CommonName: "system:kube-controller-manager"},
 	{Name: "scheduler", CA: KubernetesCA, Roles: controlPlane, Usages: client, CommonName: "system:kube-scheduler"},

@@ -157,3 +157,12 @@ func (c *Cluster) CheckActive(name string, n *Node) error {
 	}
 	return nil
 }
+
+// TrustsCompromised reports whether a CA's bundle has a compromised generation, or had one that some node may still trust.
+func (c *Cluster) TrustsCompromised(name string) bool {
+	authority, err := c.CA(name)
+	if err != nil {
+		return false
+	}
+	return authority.Rotation.Running() && authority.Rotation.Compromised || slices.ContainsFunc(authority.Trusted(), func(g *Generation) bool { return g.Compromised })
+}

@@ -33,7 +33,15 @@ func (g *grant) forKubernetes(ctx context.Context) error {
 	if err := policy.CheckText("the requester", requester.UID+requester.Username, 500); err != nil {
 		return err
 	}
-	g.onBehalfOf, g.ttl = requester.Username, min(g.ttl, g.profile.MaxTTL)
+	asked := g.ttl
+	g.onBehalfOf, g.ttl = requester.Username, min(g.ttl, g.profile.TTL)
+	if profile == ca.UserProfile {
+		g.ttl = min(asked, g.profile.MaxTTL)
+	}
+	// Until the old generation is gone, whoever has its key or an administrator's certificate can be any requester.
+	if g.cluster.TrustsCompromised(ca.KubernetesCA) {
+		g.approvalReason = "the API server still trusts a compromised CA, so anyone may be behind this request"
+	}
 	switch {
 	case profile == ca.UserProfile && !g.cluster.Admission.SignUsers:
 		return refuseRequester("cluster %q does not sign user certificates through Kubernetes. To switch that on: caserver cluster admission %s --sign-users", g.cluster.Name, g.cluster.Name)
@@ -76,11 +84,10 @@ func (g *grant) forKubelet(ctx context.Context, proposed *ca.Node) error {
 		return refuseRequester("%.100q asks for the certificate of node %q, and a node renews only its own name", requester.Username, name)
 	case serving && strings.HasPrefix(requester.Username, bootstrapPrefix):
 		return refuseRequester("a bootstrap token obtains no serving certificate; the kubelet asks for one once it has its client certificate")
-	// Where the request names no certificate on record, the node's latest stands for it.
-	case self && held != nil && !held.RevokedAt.IsZero():
-		return refuseRequester("node %q asks with a revoked certificate (serial %s). Bootstrap its kubelet again with a new token.", name, held.Serial)
-	case self && held != nil && sha256.Sum256(held.DER) == fingerprint:
-		g.credential = held.Serial
+	case self:
+		if err := g.checkShown(ctx, name, held, fingerprint); err != nil {
+			return err
+		}
 	case !self && !serving:
 		g.class, g.bootstraps = ca.ClassNodeClient, true
 	}
@@ -91,29 +98,63 @@ func (g *grant) forKubelet(ctx context.Context, proposed *ca.Node) error {
 	case g.node == nil:
 		g.class = ca.ClassNodeClient
 		return g.join(ctx, proposed, policy.JoinRule{Names: g.cluster.Admission.JoinNames})
-	case !g.bootstraps || g.now.Sub(g.node.BootstrapAllowedAt) < bootstrapWindow:
+	case !g.bootstraps || g.mayBootstrap():
 		return nil
 	}
 	return g.checkVacant(ctx, held)
 }
 
-// checkVacant refuses to give a name that some machine may already answer to.
-func (g *grant) checkVacant(ctx context.Context, latest *ca.Certificate) (err error) {
-	holds := latest != nil
-	if holds && !latest.RevokedAt.IsZero() {
-		// The kubelet may still run on an earlier one.
-		if holds, err = g.records.HoldsValid(ctx, g.cluster, g.node.Name, ca.KubeletProfile); err != nil {
-			return err
-		}
+// mayBootstrap reports whether an operator has just let a bootstrap token take the node's name.
+func (g *grant) mayBootstrap() bool { return g.now.Sub(g.node.BootstrapAllowedAt) < bootstrapWindow }
+
+// checkShown judges the certificate with which a kubelet authenticated to the API server, which checks no revocation.
+// Held is the one with that fingerprint, or else the node's latest. The fingerprint is zero where Kubernetes gave none.
+func (g *grant) checkShown(ctx context.Context, name string, held *ca.Certificate, fingerprint [sha256.Size]byte) error {
+	const remedy = "Bootstrap its kubelet again with a new token."
+	if held != nil && !held.RevokedAt.IsZero() {
+		return refuseRequester("node %q asks with a revoked certificate (serial %s). %s", name, held.Serial, remedy)
 	}
+	if held != nil && sha256.Sum256(held.DER) == fingerprint {
+		g.parent = held.Serial
+		return nil
+	}
+	// A certificate that is not on record is kubeadm's, from before the cluster was imported. It could not be revoked
+	// with the rest, so it is good only while nothing of the node's was.
+	wasRevoked, err := g.records.WasRevoked(ctx, g.cluster, name)
+	if err != nil {
+		return err
+	}
+	holdings, err := g.records.Holdings(ctx, g.cluster, name)
+	switch unnamed := fingerprint == [sha256.Size]byte{}; {
+	case err != nil || !wasRevoked && !holdings.RevokedKubelet:
+		return err
+	case unnamed && held != nil:
+		g.approvalReason = fmt.Sprintf("node %q has had a certificate revoked, and Kubernetes does not say which one it shows", name)
+		return nil
+	}
+	return refuseRequester("node %q has been revoked before, and asks with a certificate that is not on record. %s", name, remedy)
+}
+
+// checkVacant refuses to give a name that some machine may already answer to.
+func (g *grant) checkVacant(ctx context.Context, latest *ca.Certificate) error {
+	holdings, err := g.records.Holdings(ctx, g.cluster, g.node.Name)
+	if err != nil {
+		return err
+	}
+	identity, err := g.records.Latest(ctx, g.cluster, g.node.Name, ca.NodeProfile, nil)
 	var why string
 	switch {
+	case err != nil:
+		return err
 	case g.node.IsMember():
 		why = "is a control-plane or etcd node"
 	case g.node.Imported:
 		why = "was imported"
-	case holds:
-		why = "already holds a kubelet certificate"
+	// These two count even when expired, since the machine may only be switched off.
+	case identity != nil && identity.RevokedAt.IsZero():
+		why = "has enrolled"
+	case holdings.Valid || latest != nil && latest.RevokedAt.IsZero():
+		why = "already holds a certificate"
 	default:
 		return nil
 	}

@@ -152,3 +152,18 @@ func (change AdmissionChange) Apply(a *ca.Admission) (err error) {
 	}
 	return err
 }
+
+// PosesAsAPIServer returns a name of the cluster's API server for which the profile's certificate for a node would pass, or "".
+func PosesAsAPIServer(c *ca.Cluster, p *ca.Profile, n *ca.Node) string {
+	// No other node can have such a name.
+	if !n.Has(ca.ControlPlane) || p.CA != ca.KubernetesCA || p.Names != ca.NodeNames || !p.Has(pki.UsageServer) {
+		return ""
+	}
+	reserved := APIServerNames(c)
+	for _, name := range slices.Concat(n.Hosts(), n.ShortNames) {
+		if overlap(name, reserved) != "" {
+			return name
+		}
+	}
+	return ""
+}

@@ -297,3 +297,30 @@ func (p *Plan) grantOrganizations(profile *ca.Profile, organizations []string) e
 	}
 	return nil
 }
+
+// A Standing says whether a node's record still grants a certificate.
+type Standing int
+
+const (
+	Granted Standing = iota
+	RoleLost
+	NameLost
+)
+
+// StillGranted judges a node's certificate by its profile and its SearchNames. What a profile signed before it was
+// deleted, or with names from the request, does not rest on the record.
+func StillGranted(c *ca.Cluster, n *ca.Node, profile string, names []string) Standing {
+	p, err := c.Profile(profile)
+	if err != nil || !p.ForNodes() {
+		return Granted
+	}
+	if !p.Serves(n) {
+		return RoleLost
+	}
+	subject, sans := Identity(c, p, n)
+	granted := SearchNames(subject.CommonName, sans.All())
+	if slices.ContainsFunc(names, func(name string) bool { return !slices.Contains(granted, name) }) {
+		return NameLost
+	}
+	return Granted
+}

@@ -186,8 +186,9 @@ func adoptNode(ctx context.Context, tx *store.Tx, c *ca.Cluster, in ImportedNode
 	if err != nil {
 		return nil, err
 	}
+	earlierNames := n.DNSNames
 	n.Name, n.Roles, n.DNSNames, n.IPs = wanted.Name, wanted.Roles, wanted.DNSNames, wanted.IPs
-	return n, saveNode(ctx, tx, c, n)
+	return n, saveNode(ctx, tx, c, n, earlierNames)
 }
 
 func importedCertificate(c *ca.Cluster, n *ca.Node, profile, text string) (*ca.Certificate, error) {

@@ -112,6 +112,9 @@ func checkKeyHolder(ctx context.Context, tx *store.Tx, c *ca.Cluster, caller *ac
 	if n == nil || n.Revoked || !n.Has(ca.ServiceAccountRoles...) {
 		return problem.New(problem.Forbidden, "sa.key can sign a token for any service account, so only a control-plane node gets it. Others need only sa.pub.")
 	}
+	if caller.Role == ca.RoleNode && n.Renewal == ca.RenewalBlocked {
+		return problem.New(problem.RenewalBlocked, "an operator has stopped node %q from renewing, so it gets no sa.key. To undo that: caserver node admission %s --cluster %s --renewal auto", n.Name, n.Name, c.Name)
+	}
 	needsApproval := c.Admission.NeedsApproval(ca.ClassNodeClient) || slices.ContainsFunc(c.Profiles, func(p *ca.Profile) bool {
 		return p.Name == ca.NodeProfile && p.Approval == ca.ApprovalManual
 	})

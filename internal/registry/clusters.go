@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/json"
 	"reflect"
+	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
@@ -142,6 +143,7 @@ func (r *Registry) PutCluster(ctx context.Context, by ca.Actor, name string, spe
 		case spec.KeyType != "" && wanted.KeyType != c.KeyType:
 			return problem.New(problem.Conflict, "cluster %q was made with key type %s, and PUT never replaces a key. Leave key_type out, and rotate each CA to the new type.", name, c.KeyType)
 		}
+		before := policy.APIServerNames(c)
 		c.Endpoint, c.ServiceCIDRs, c.DNSDomain, c.ExtraNames = wanted.Endpoint, wanted.ServiceCIDRs, wanted.DNSDomain, wanted.ExtraNames
 		owners, err := tx.NameOwners(ctx, c, policy.APIServerNames(c))
 		if err != nil {
@@ -151,7 +153,10 @@ func (r *Registry) PutCluster(ctx context.Context, by ca.Actor, name string, spe
 		if err != nil {
 			return err
 		}
-		return tx.DropShortNames(ctx, displaced)
+		if err := dropShortNames(ctx, tx, c, displaced); err != nil || slices.Equal(before, policy.APIServerNames(c)) {
+			return err
+		}
+		return reconcile(ctx, tx, c, store.Map(c.Members, func(n *ca.Node) string { return n.Name })...)
 	})
 	return cluster, false, err
 }

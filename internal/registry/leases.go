@@ -45,7 +45,7 @@ func (r *Registry) Lease(ctx context.Context, by ca.Actor, cluster, node string,
 	}
 	answer := &Lease{}
 	err = r.Store.ChangeNode(ctx, by, cluster, node, func(tx *store.Tx, c *ca.Cluster, n *ca.Node) error {
-		lease, err := tx.Lease(ctx, service)
+		lease, err := tx.Lease(ctx, service, n)
 		if err != nil {
 			return err
 		}
@@ -57,7 +57,7 @@ func (r *Registry) Lease(ctx context.Context, by ca.Actor, cluster, node string,
 			if lease.Granted {
 				tx.Record("lease.release", node, "service %s", service)
 			}
-			return tx.ReleaseLease(ctx, service)
+			return tx.ReleaseLease(ctx, service, node)
 		}
 		if err := checkRuns(c, n, service); err != nil {
 			return err
@@ -84,7 +84,7 @@ func (r *Registry) Lease(ctx context.Context, by ca.Actor, cluster, node string,
 		}
 		answer.Granted = true
 		tx.Record("lease.grant", node, "service %s", service)
-		return tx.GrantLease(ctx, service)
+		return tx.GrantLease(ctx, service, node)
 	})
 	return answer, err
 }
@@ -92,9 +92,11 @@ func (r *Registry) Lease(ctx context.Context, by ca.Actor, cluster, node string,
 // leaseRoles says who may hold the lease of each of kubeadm's programs. An etcd member may hold that of the API
 // servers, to keep them all up while it restarts.
 var leaseRoles = map[string][]string{
-	"etcd":         {ca.Etcd},
-	"apiserver":    {ca.ControlPlane, ca.Etcd},
-	kubeletService: {ca.ControlPlane, ca.Worker},
+	"etcd":               {ca.Etcd},
+	"apiserver":          {ca.ControlPlane, ca.Etcd},
+	"controller-manager": {ca.ControlPlane},
+	"scheduler":          {ca.ControlPlane},
+	kubeletService:       {ca.ControlPlane, ca.Worker},
 }
 
 // checkRuns keeps a node from holding the lease of a program that others run, which would stop their renewals.

@@ -6,59 +6,91 @@ import (
 
 	"caserver/internal/ca"
 	"caserver/internal/policy"
+	"caserver/internal/revocation"
 	"caserver/internal/store"
 )
 
+// A SavedNode is a node after a PUT, with what it has lost by it.
+type SavedNode struct {
+	*ca.Node
+	Lost revocation.Result
+}
+
 // PutNode registers a node or replaces its roles and names. It reports whether the node is new.
-func (r *Registry) PutNode(ctx context.Context, by ca.Actor, cluster, name string, spec policy.NodeSpec) (node *ca.Node, created bool, err error) {
+func (r *Registry) PutNode(ctx context.Context, by ca.Actor, cluster, name string, spec policy.NodeSpec) (saved SavedNode, created bool, err error) {
 	if cluster == ca.SystemCluster {
-		return nil, false, errSystem
+		return saved, false, errSystem
 	}
 	wanted, err := policy.NewNode(name, spec)
 	if err != nil {
-		return nil, false, err
+		return saved, false, err
 	}
 	err = r.Store.Change(ctx, by, cluster, func(tx *store.Tx, c *ca.Cluster) error {
 		old, err := tx.Node(ctx, c, name)
 		if err != nil {
 			return err
 		}
-		n, action := wanted, "node.create"
-		if created = old == nil; !created {
-			n, action = new(*old), "node.update"
+		if created = old == nil; created {
+			saved.Node = wanted
+			tx.Record("node.create", name, "%s", wanted.Summary())
+			return saveNode(ctx, tx, c, wanted, nil)
 		}
-		if created || !slices.Equal(old.Roles, wanted.Roles) || !slices.Equal(old.Hosts(), wanted.Hosts()) {
-			n.Roles, n.DNSNames, n.IPs = wanted.Roles, wanted.DNSNames, wanted.IPs
-			if err := saveNode(ctx, tx, c, n); err != nil {
-				return err
-			}
-			tx.Record(action, name, "%s", n.Summary())
-		}
-		if !created && old.Has(ca.ControlPlane) && !n.Has(ca.ControlPlane) {
-			if err := tx.DeleteSignerTokens(ctx, name); err != nil {
+		n := new(*old)
+		saved.Node, n.Roles, n.DNSNames, n.IPs = n, wanted.Roles, wanted.DNSNames, wanted.IPs
+		if !slices.Equal(old.Roles, n.Roles) || !slices.Equal(old.Hosts(), n.Hosts()) {
+			tx.Record("node.update", name, "%s", n.Summary())
+			if err := saveNode(ctx, tx, c, n, old.DNSNames); err != nil {
 				return err
 			}
 		}
-		node = n
+		lost, err := revocation.Reconcile(ctx, tx, c, n)
+		if err != nil {
+			return err
+		}
+		if c.Kind == ca.KindKubernetes && old.Has(ca.ServiceAccountRoles...) && !n.Has(ca.ServiceAccountRoles...) {
+			lost.WarnOfServiceAccountKey(c.Name)
+		}
+		saved.Lost = *lost
 		return nil
 	})
-	return node, created, err
+	return saved, created, err
 }
 
 // saveNode stores a node under names that are its own. One that it has in full wins over another node's short form.
-func saveNode(ctx context.Context, tx *store.Tx, c *ca.Cluster, n *ca.Node) error {
+func saveNode(ctx context.Context, tx *store.Tx, c *ca.Cluster, n *ca.Node, earlierNames []string) error {
 	owners, err := tx.NameOwners(ctx, c, policy.WantedNames(c, n))
 	if err != nil {
 		return err
 	}
-	displaced, err := policy.AssignNames(c, n, owners)
+	displaced, err := policy.AssignNames(c, n, earlierNames, owners)
 	if err != nil {
 		return err
 	}
-	if err := tx.DropShortNames(ctx, displaced); err != nil {
+	if err := dropShortNames(ctx, tx, c, displaced); err != nil {
 		return err
 	}
 	return tx.SaveNode(ctx, c, n)
+}
+
+func dropShortNames(ctx context.Context, tx *store.Tx, c *ca.Cluster, owners []ca.NameOwner) error {
+	if err := tx.DropShortNames(ctx, owners); err != nil {
+		return err
+	}
+	return reconcile(ctx, tx, c, store.Map(owners, func(o ca.NameOwner) string { return o.Node })...)
+}
+
+// reconcile holds some nodes' certificates to their records as they are now.
+func reconcile(ctx context.Context, tx *store.Tx, c *ca.Cluster, names ...string) error {
+	for _, name := range names {
+		n, err := tx.Node(ctx, c, name)
+		if err == nil && n != nil {
+			_, err = revocation.Reconcile(ctx, tx, c, n)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // changeNode stores a node as edit leaves it.
@@ -68,7 +100,7 @@ func (r *Registry) changeNode(ctx context.Context, by ca.Actor, cluster, name st
 			return err
 		}
 		node = n
-		return saveNode(ctx, tx, c, n)
+		return tx.SaveNode(ctx, c, n)
 	})
 	return node, err
 }
@@ -98,7 +130,7 @@ func (r *Registry) PutNodeAdmission(ctx context.Context, by ca.Actor, cluster, n
 		}
 		tx.Record("node.admission", name, "%s", asJSON(admission))
 		if n.Renewal == ca.RenewalBlocked {
-			if err := tx.DeleteSignerTokens(ctx, name); err != nil {
+			if _, err := tx.RevokeSignerTokens(ctx, "its node may no longer renew", name); err != nil {
 				return err
 			}
 		}

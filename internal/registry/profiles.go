@@ -44,7 +44,15 @@ func (r *Registry) DeleteProfile(ctx context.Context, by ca.Actor, cluster, name
 			return err
 		}
 		tx.Record("profile.delete", name, "was %s", summarise(p))
-		return tx.DeleteProfile(ctx, name)
+		if err := tx.DeleteProfile(ctx, name); err != nil || p.BuiltIn {
+			return err
+		}
+		// A later profile of this name may be under another CA, and nobody was given that.
+		emptied, err := tx.ForgetProfile(ctx, name)
+		if err == nil {
+			_, err = tx.RevokeTokens(ctx, emptied, "its last profile was deleted")
+		}
+		return err
 	})
 }
 

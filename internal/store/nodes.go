@@ -14,7 +14,7 @@ import (
 	"caserver/internal/pki"
 )
 
-const selectNodes = "SELECT n.id, n.revision, n.name, n.roles, n.dns_names, n.short_names, n.ips, n.renewal, n.revoked, n.imported, n.bootstrap_allowed_at, n.created_at "
+const selectNodes = "SELECT n.id, n.revision, n.name, n.roles, n.dns_names, n.short_names, n.ips, n.renewal, n.revoked, n.imported, n.outdated, n.bootstrap_allowed_at, n.created_at "
 
 func scanNode(row pgx.CollectableRow) (*ca.Node, error) { return scanNodeAnd(row) }
 
@@ -22,7 +22,7 @@ func scanNodeAnd(row pgx.CollectableRow, more ...any) (*ca.Node, error) {
 	n := &ca.Node{}
 	var ips []string
 	var allowedAt *time.Time
-	err := row.Scan(append([]any{&n.ID, &n.Revision, &n.Name, &n.Roles, &n.DNSNames, &n.ShortNames, &ips, &n.Renewal, &n.Revoked, &n.Imported, &allowedAt, &n.CreatedAt}, more...)...)
+	err := row.Scan(append([]any{&n.ID, &n.Revision, &n.Name, &n.Roles, &n.DNSNames, &n.ShortNames, &ips, &n.Renewal, &n.Revoked, &n.Imported, &n.Outdated, &allowedAt, &n.CreatedAt}, more...)...)
 	if err != nil {
 		return nil, err
 	}
@@ -144,4 +144,16 @@ func (tx *Tx) DeleteNode(ctx context.Context, c *ca.Cluster, n *ca.Node) error {
 	batch.Queue("DELETE FROM single_uses WHERE node_id = $1", n.ID)
 	batch.Queue("DELETE FROM nodes WHERE id = $1", n.ID)
 	return tx.sendNodeChange(ctx, c, n, &batch)
+}
+
+// SetOutdated stores whether a node is outdated. Only signing reads that, so the cluster keeps its revision.
+func (tx *Tx) SetOutdated(ctx context.Context, n *ca.Node, outdated bool) error {
+	tx.uncommitted = true
+	_, err := tx.exec(ctx, "UPDATE nodes SET outdated = $2, revision = nextval('revisions') WHERE id = $1 AND outdated <> $2", n.ID, outdated)
+	return err
+}
+
+// WasRevoked reports whether a node of that name was ever revoked or deleted.
+func (r *Reader) WasRevoked(ctx context.Context, c *ca.Cluster, name string) (bool, error) {
+	return first(ctx, r, pgx.RowTo[bool], "SELECT true FROM revoked_nodes WHERE cluster_id = $1 AND name = $2", c.ID, name)
 }

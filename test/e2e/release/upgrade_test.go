@@ -52,11 +52,20 @@ func TestTheReleasesBackupRestoresWhole(t *testing.T) {
 
 // checkStillWorks carries on with everything that fill began.
 func (s *state) checkStillWorks() {
+	s.checkLag()
 	s.checkCredentials()
 	s.checkRequests()
 	s.checkProfiles()
 	s.checkRevocations()
 	s.checkRotationFinishes()
+}
+
+// checkLag checks that expiry watches the certificate that cp1 uses, and not its newest.
+func (s *state) checkLag() {
+	used := harness.ReadCertificate(s.t, s.path("peer-used.crt")).SerialNumber.Text(16)
+	if expiry := s.get("/v1/expiry?cluster=prod&within=4000d"); !strings.Contains(expiry, used) {
+		s.t.Errorf("expiry does not list %s: %s", used, expiry)
+	}
 }
 
 func (s *state) checkCredentials() {
