@@ -119,12 +119,17 @@ func (c *cluster) asShowing(token *openapi.Token, l *leaf) *cluster {
 	return c.connect(client.Config{Token: token.Token, Certificate: &tls.Certificate{Certificate: [][]byte{l.Raw}, PrivateKey: l.key}})
 }
 
-// viaPeer is the same credential on the other replica.
-func (c *cluster) viaPeer() *cluster {
+// withPeer starts a second replica, unless there is one. Clients that are made afterwards share it.
+func (c *cluster) withPeer() *cluster {
 	if c.peer == nil {
 		c.peer = c.service.Replica()
 	}
-	other := *c
+	return c
+}
+
+// viaPeer is the same credential on the other replica.
+func (c *cluster) viaPeer() *cluster {
+	other := *c.withPeer()
 	other.service, other.peer = c.peer, c.service
 	return other.connect(c.config)
 }

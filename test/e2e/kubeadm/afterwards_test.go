@@ -110,7 +110,7 @@ func (c *cluster) runShippedPods() {
 	cp1.Run(`openssl rand -base64 32 >master.key
 		kubectl create namespace pki
 		kubectl label namespace pki pod-security.kubernetes.io/enforce=restricted
-		kubectl -n pki create secret generic caserver --from-file master.key --from-literal database-url=postgres://postgres@` + serviceIP + `/chart
+		kubectl -n pki create secret generic caserver --from-file master.key --from-literal 'database-url=postgres://postgres@` + serviceIP + `/chart?sslmode=disable'
 		helm install caserver deployments/helm/caserver -n pki --set image.tag=dev --set 'tls.names={ca.example.com}' --wait --timeout 3m`)
 	wantText(c.t, cp1.Run(`token=$(kubectl -n pki exec deploy/caserver -- caserver recover-admin)
 		kubectl -n pki exec deploy/caserver -- caserver service trust >trust.pem

@@ -58,6 +58,7 @@ func newCluster(t *testing.T) *cluster {
 	c.admin.Run(`install -d -m 700 /etc/caserver
 		(umask 077; openssl rand -base64 32 >/etc/caserver/master.key)
 		printf '%s\n' CASERVER_DATABASE_URL=postgres://postgres@127.0.0.1/caserver CASERVER_TLS_NAME=ca.example.com >/etc/caserver/server.env
+		caserver init --quiet --database-url postgres://postgres@127.0.0.1/caserver --master-key-file /etc/caserver/master.key
 		cp deployments/systemd/caserver.service /etc/systemd/system/
 		systemctl -q enable --now caserver`)
 	c.admin.Await("caserver service status")
