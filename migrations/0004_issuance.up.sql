@@ -34,8 +34,9 @@ SELECT target, '', substring(detail FROM '^role ([a-z-]+)'), cluster_id, '{}', a
 WHERE action = 'token.create' AND detail LIKE 'role %' AND (cluster_id IS NULL OR cluster_id IN (SELECT id FROM clusters WHERE deleted_at IS NULL))
 ON CONFLICT DO NOTHING;
 
--- Whether the node holds a valid certificate with a name that its record has lost.
+-- Whether the node may hold a valid certificate that its record no longer grants. Under schema 3 any edit could leave one.
 ALTER TABLE nodes ADD outdated boolean NOT NULL DEFAULT false;
+UPDATE nodes SET outdated = true WHERE (cluster_id, name) IN (SELECT cluster_id, target FROM audit WHERE action = 'node.update');
 
 -- The names of nodes that were ever revoked or deleted. Such a machine may have a kubelet certificate that is not on record.
 CREATE TABLE revoked_nodes (

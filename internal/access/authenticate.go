@@ -38,8 +38,8 @@ func NewAuthenticator(records Records, now func() time.Time) *Authenticator {
 	return &Authenticator{records: records, now: now, cache: cache, failures: newThrottle()}
 }
 
-// Presented is what a request came with. With a token, a certificate counts only as the identity that
-// an enrolment token is bound to.
+// Presented is what a request came with. With a token, a certificate counts only if the token has
+// enrolled that certificate's node. What they obtain then descends from both.
 type Presented struct {
 	Token       string
 	Certificate *x509.Certificate
@@ -182,10 +182,10 @@ func (a *Authenticator) token(ctx context.Context, r Records, id string, proof *
 	}, nil
 }
 
-// addIdentity lets a node's enrolment token be used on, if the certificate that comes with it is that node's identity.
+// addIdentity lets a spent enrolment token be used on, if the certificate that comes with it is that node's identity.
 // Any other certificate is ignored.
 func (a *Authenticator) addIdentity(ctx context.Context, r Records, caller *Caller, serial pki.Serial, proof *[32]byte) error {
-	if !caller.enrolsNode() {
+	if !caller.Spent {
 		return nil
 	}
 	identity, err := a.certificate(ctx, r, serial, proof)

@@ -43,7 +43,7 @@ type Node struct {
 	// Revoked says that the node gets nothing until it is readmitted.
 	Revoked  bool
 	Imported bool
-	// Outdated says that it holds a valid certificate with a name that the record has lost.
+	// Outdated says that it may hold a valid certificate that the record no longer grants, such as one with a lost name.
 	Outdated bool
 	// BootstrapAllowedAt is when an operator let a Kubernetes bootstrap token take the node's name.
 	BootstrapAllowedAt time.Time

@@ -31,7 +31,7 @@ func (s *Service) enqueue(ctx context.Context, d *decision) (result *Result, err
 			return store.ErrStale
 		}
 		q := d.newRequest(tx.Now)
-		if result, err = d.answerOfSame(ctx, tx, q); result != nil || err != nil {
+		if result, err = d.earlierAnswer(ctx, tx, q); result != nil || err != nil {
 			return err
 		}
 		if added, err := tx.AddRequest(ctx, q, maxPending); err != nil {
@@ -68,8 +68,8 @@ func (d *decision) newRequest(now time.Time) *ca.Request {
 	return q
 }
 
-// answerOfSame returns what has become of an earlier copy of the request, or nil if it must be queued.
-func (d *decision) answerOfSame(ctx context.Context, tx *store.Tx, q *ca.Request) (*Result, error) {
+// earlierAnswer returns what has become of an earlier copy of the request, or nil if it must be queued.
+func (d *decision) earlierAnswer(ctx context.Context, tx *store.Tx, q *ca.Request) (*Result, error) {
 	same, err := tx.SameRequest(ctx, d.cluster, q)
 	switch {
 	case err != nil || same == nil:

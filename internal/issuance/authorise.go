@@ -266,7 +266,7 @@ func assignFreeNames(ctx context.Context, records records, c *ca.Cluster, n *ca.
 
 // applyAdmission applies what operators have set about who renews and which requests wait.
 func (g *grant) applyAdmission() error {
-	renews := g.class == ca.ClassSelfNodeClient || g.class == ca.ClassSelfNodeServer || g.bootstraps && !g.mayBootstrap()
+	renews := g.class == ca.ClassSelfNodeClient || g.class == ca.ClassSelfNodeServer || g.bootstraps && !g.bootstrapAllowed()
 	switch {
 	case g.earlier != nil:
 	case renews && g.node.Renewal == ca.RenewalBlocked:

@@ -5,7 +5,8 @@
 //  1. Authorise: the kind of credential gives a grant (authorise.go, kubernetes.go).
 //  2. Plan: policy builds the certificate from the profile.
 //  3. Sign, outside every lock and transaction.
-//  4. Commit: the store checks that all the first two steps read is unchanged, and makes the certificate durable.
+//  4. Commit: the store checks that the credential is not revoked, that the cluster and node are unchanged and that
+//     the key is free, and makes the certificate durable.
 //
 // They run first on cached state. If that turns out to be stale, they run again on the database's.
 package issuance

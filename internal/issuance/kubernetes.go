@@ -85,7 +85,7 @@ func (g *grant) forKubelet(ctx context.Context, proposed *ca.Node) error {
 	case serving && strings.HasPrefix(requester.Username, bootstrapPrefix):
 		return refuseRequester("a bootstrap token obtains no serving certificate; the kubelet asks for one once it has its client certificate")
 	case self:
-		if err := g.checkShown(ctx, name, held, fingerprint); err != nil {
+		if err := g.checkKubeletCertificate(ctx, name, held, fingerprint); err != nil {
 			return err
 		}
 	case !self && !serving:
@@ -98,18 +98,20 @@ func (g *grant) forKubelet(ctx context.Context, proposed *ca.Node) error {
 	case g.node == nil:
 		g.class = ca.ClassNodeClient
 		return g.join(ctx, proposed, policy.JoinRule{Names: g.cluster.Admission.JoinNames})
-	case !g.bootstraps || g.mayBootstrap():
+	case !g.bootstraps || g.bootstrapAllowed():
 		return nil
 	}
 	return g.checkVacant(ctx, held)
 }
 
-// mayBootstrap reports whether an operator has just let a bootstrap token take the node's name.
-func (g *grant) mayBootstrap() bool { return g.now.Sub(g.node.BootstrapAllowedAt) < bootstrapWindow }
+// bootstrapAllowed reports whether an operator has just let a bootstrap token take the node's name.
+func (g *grant) bootstrapAllowed() bool {
+	return g.now.Sub(g.node.BootstrapAllowedAt) < bootstrapWindow
+}
 
-// checkShown judges the certificate with which a kubelet authenticated to the API server, which checks no revocation.
+// checkKubeletCertificate judges the certificate with which a kubelet authenticated to the API server, which checks no revocation.
 // Held is the one with that fingerprint, or else the node's latest. The fingerprint is zero where Kubernetes gave none.
-func (g *grant) checkShown(ctx context.Context, name string, held *ca.Certificate, fingerprint [sha256.Size]byte) error {
+func (g *grant) checkKubeletCertificate(ctx context.Context, name string, held *ca.Certificate, fingerprint [sha256.Size]byte) error {
 	const remedy = "Bootstrap its kubelet again with a new token."
 	if held != nil && !held.RevokedAt.IsZero() {
 		return refuseRequester("node %q asks with a revoked certificate (serial %s). %s", name, held.Serial, remedy)

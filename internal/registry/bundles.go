@@ -81,6 +81,14 @@ func (r *Registry) JWKS(ctx context.Context, cluster string) ([]byte, error) {
 // ServiceAccountKey returns the content of sa.key, once the read is in the audit trail.
 func (r *Registry) ServiceAccountKey(ctx context.Context, caller *access.Caller, cluster string) (key []byte, err error) {
 	err = r.Store.Change(ctx, caller.Actor, cluster, func(tx *store.Tx, c *ca.Cluster) error {
+		// Under the lock, a credential that is being ended is either refused here or found to have read the key.
+		caller, err := r.Authenticator.Recheck(ctx, &tx.Reader, caller)
+		if err != nil {
+			return err
+		}
+		if caller.Spent {
+			return caller.ErrSpent()
+		}
 		if caller.Role != ca.RoleAdmin {
 			if err := checkKeyHolder(ctx, tx, c, caller); err != nil {
 				return err

@@ -21,8 +21,9 @@ import (
 
 // Registry is safe for concurrent use.
 type Registry struct {
-	Store  *store.Store
-	Signer *signer.Signer
+	Authenticator *access.Authenticator
+	Store         *store.Store
+	Signer        *signer.Signer
 	// OwnHTTPS says that the service's HTTPS certificate comes from the system cluster, so that nodes must follow its CA.
 	OwnHTTPS bool
 

@@ -110,3 +110,15 @@ func checkRuns(c *ca.Cluster, n *ca.Node, service string) error {
 	}
 	return nil
 }
+
+// releaseLostLeases frees the leases of programs that a node ran before an edit, and runs no longer.
+func releaseLostLeases(ctx context.Context, tx *store.Tx, before, after *ca.Node) error {
+	for service, roles := range leaseRoles {
+		if before.Has(roles...) && !after.Has(roles...) {
+			if err := tx.ReleaseLease(ctx, service, after.Name); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

@@ -2,10 +2,12 @@ package registry
 
 import (
 	"context"
+	"errors"
 	"slices"
 
 	"caserver/internal/ca"
 	"caserver/internal/policy"
+	"caserver/internal/problem"
 	"caserver/internal/revocation"
 	"caserver/internal/store"
 )
@@ -37,11 +39,18 @@ func (r *Registry) PutNode(ctx context.Context, by ca.Actor, cluster, name strin
 		}
 		n := new(*old)
 		saved.Node, n.Roles, n.DNSNames, n.IPs = n, wanted.Roles, wanted.DNSNames, wanted.IPs
+		// Roles that were left out by mistake would take a control plane down.
+		if old.IsMember() && len(n.Roles) == 0 {
+			return problem.New(problem.Invalid, "node %q is a control-plane or etcd node, and with no roles it would lose its certificates. Give the roles that it keeps, or delete it.", name)
+		}
 		if !slices.Equal(old.Roles, n.Roles) || !slices.Equal(old.Hosts(), n.Hosts()) {
 			tx.Record("node.update", name, "%s", n.Summary())
 			if err := saveNode(ctx, tx, c, n, old.DNSNames); err != nil {
 				return err
 			}
+		}
+		if err := releaseLostLeases(ctx, tx, old, n); err != nil {
+			return err
 		}
 		lost, err := revocation.Reconcile(ctx, tx, c, n)
 		if err != nil {
@@ -91,6 +100,21 @@ func reconcile(ctx context.Context, tx *store.Tx, c *ca.Cluster, names ...string
 		}
 	}
 	return nil
+}
+
+// ReconcileOutdated visits the nodes that are marked as outdated. It is for those that neither report nor renew.
+func (r *Registry) ReconcileOutdated(ctx context.Context) error {
+	outdated, err := r.Store.OutdatedNodes(ctx)
+	for cluster, names := range outdated {
+		for _, name := range names {
+			err = errors.Join(err, r.reconcileNode(ctx, cluster, name))
+		}
+	}
+	return err
+}
+
+func (r *Registry) reconcileNode(ctx context.Context, cluster, name string) error {
+	return r.Store.Change(ctx, ca.ServiceActor, cluster, func(tx *store.Tx, c *ca.Cluster) error { return reconcile(ctx, tx, c, name) })
 }
 
 // changeNode stores a node as edit leaves it.

@@ -3,6 +3,7 @@ package registry
 import (
 	"context"
 	"reflect"
+	"slices"
 
 	"caserver/internal/ca"
 	"caserver/internal/duration"
@@ -31,7 +32,18 @@ func (r *Registry) PutProfile(ctx context.Context, by ca.Actor, cluster, name st
 			return nil
 		}
 		tx.Record("profile.put", name, "%s", summarise(p))
-		return tx.SaveProfile(ctx, name, settings)
+		if err := tx.SaveProfile(ctx, name, settings); err != nil || created || !p.ForNodes() || slices.Equal(old.Roles, p.Roles) {
+			return err
+		}
+		// A role that leaves the profile is the same to its nodes as losing the role.
+		holders, err := tx.HoldersWithoutRole(ctx, name, p.Roles)
+		if err != nil {
+			return err
+		}
+		if c, err = tx.Cluster(ctx, cluster); err != nil {
+			return err
+		}
+		return reconcile(ctx, tx, c, holders...)
 	})
 	return profile, created, err
 }

@@ -34,7 +34,7 @@ func (r *Registry) Report(ctx context.Context, cluster, node string, report ca.R
 	}
 	switch saved, outdated, err := r.Store.SaveReport(ctx, c, node, report); {
 	case err == nil && saved && outdated:
-		return r.Store.Change(ctx, ca.ServiceActor, cluster, func(tx *store.Tx, c *ca.Cluster) error { return reconcile(ctx, tx, c, node) })
+		return r.reconcileNode(ctx, cluster, node)
 	case err != nil || saved:
 		return err
 	}

@@ -80,14 +80,18 @@ func (e *ending) node(ctx context.Context, n *ca.Node, action string, reason pki
 }
 
 // EndEarlierIdentities is for a node that has just enrolled again. It revokes the node's other identities, and the
-// kubelet certificates that were obtained with them, since those too would renew themselves.
+// kubelet certificates that were obtained with them or with its earlier tokens, since those too would renew themselves.
 func EndEarlierIdentities(ctx context.Context, tx *store.Tx, c *ca.Cluster, identity *ca.Certificate) error {
 	serials, err := tx.SerialsOfHolder(ctx, identity.Holder, ca.NodeProfile)
 	if err != nil {
 		return err
 	}
 	earlier := slices.DeleteFunc(serials, func(serial pki.Serial) bool { return bytes.Equal(serial, identity.Serial) })
-	found, err := tx.Descendants(ctx, nil, earlier)
+	tokens, err := tx.OtherEnrolmentTokens(ctx, identity.NodeID, identity.By.Name)
+	if err != nil {
+		return err
+	}
+	found, err := tx.Descendants(ctx, tokens, earlier)
 	if err != nil {
 		return err
 	}

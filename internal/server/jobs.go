@@ -20,6 +20,12 @@ func (s *Server) startJobs() {
 	s.every(ctx, time.Second, "checking the master key", s.watchMasterKeys)
 	s.every(ctx, 10*time.Second, "counting agents", s.api.Registry.CountAgents)
 	s.every(ctx, 2*time.Second, "analysing tables", s.store.AnalyseOutgrown)
+	s.every(ctx, time.Minute, "revoking what nodes have lost", func(ctx context.Context) error {
+		if mine, err := s.store.LeaseJob(ctx, "reconcile", time.Hour); !mine {
+			return err
+		}
+		return s.api.Registry.ReconcileOutdated(ctx)
+	})
 	s.every(ctx, 10*time.Minute, "pruning", func(ctx context.Context) error {
 		if mine, err := s.store.LeaseJob(ctx, "prune", time.Hour); !mine {
 			return err

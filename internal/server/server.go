@@ -120,7 +120,7 @@ func (s *Server) wire(metrics *api.Metrics) (http.Handler, error) {
 	s.api = &api.API{
 		Authenticator: authenticator,
 		Tokens:        &access.Tokens{Store: s.store, Authenticator: authenticator},
-		Registry:      &registry.Registry{Store: s.store, Signer: s.signer, OwnHTTPS: s.config.HTTPS.own()},
+		Registry:      &registry.Registry{Store: s.store, Signer: s.signer, Authenticator: authenticator, OwnHTTPS: s.config.HTTPS.own()},
 		Issuance:      &issuance.Service{Store: s.store, Signer: s.signer, Authenticator: authenticator, OnIssue: metrics.Issued},
 		Revocation:    &revocation.Service{Store: s.store, Signer: s.signer},
 		Rotation:      &rotation.Service{Store: s.store, Signer: s.signer},

@@ -78,8 +78,8 @@ func (tx *Tx) AddGeneration(ctx context.Context, g *ca.Generation) error {
 	return tx.takeOverKey(ctx, g, publicKey)
 }
 
-// takeOverKey refuses a CA's key that another cluster has or had, unless that is deleted. What a deleted one revoked
-// under the key moves to this cluster, since those certificates verify here too.
+// takeOverKey refuses a CA's key that another cluster has or had, unless that is deleted. What a deleted one issued
+// and revoked under the key moves to this cluster until it expires, since those certificates verify here too.
 func (tx *Tx) takeOverKey(ctx context.Context, g *ca.Generation, publicKey []byte) error {
 	const withKey = `SELECT g.id, a.name AS ca, k.id AS cluster_id, k.name AS cluster, k.deleted_at, g.number
 		FROM generations g JOIN cas a ON a.id = g.ca_id JOIN clusters k ON k.id = a.cluster_id WHERE g.public_key = $1`
@@ -90,15 +90,20 @@ func (tx *Tx) takeOverKey(ctx context.Context, g *ca.Generation, publicKey []byt
 	batch.Queue("SELECT ARRAY(SELECT cluster FROM ("+withKey+") g WHERE cluster_id <> $2 AND deleted_at IS NULL)", publicKey, tx.clusterID).
 		QueryRow(func(row pgx.Row) error { return row.Scan(&rivals) })
 	batch.Queue(`
-		WITH with_key AS (`+withKey+`), old AS (SELECT * FROM with_key WHERE deleted_at IS NOT NULL), moved AS (
-			UPDATE revocations v SET cluster_id = $2, generation_id = g.id, ca = $3, node_id = NULL FROM with_key g
-			WHERE (g.cluster_id, g.ca, g.number) = ($2, $3, $4) AND v.generation_id = ANY(ARRAY(SELECT id FROM old)) AND v.not_after > $5
-			RETURNING v.serial, g.id
-		), nodes_moved AS (
-			INSERT INTO revoked_nodes SELECT $2, name FROM revoked_nodes WHERE cluster_id = ANY(ARRAY(SELECT cluster_id FROM old)) ON CONFLICT DO NOTHING
+		WITH with_key AS (`+withKey+`), old AS (SELECT * FROM with_key WHERE deleted_at IS NOT NULL),
+		new AS (SELECT * FROM with_key WHERE (cluster_id, ca, number) = ($2, $3, $4)), moved AS (
+			UPDATE certificates SET cluster_id = $2, generation_id = (SELECT id FROM new), ca = $3, node_id = NULL
+			WHERE EXISTS (SELECT FROM old) AND generation_id = ANY(ARRAY(SELECT id FROM old)) AND not_after > $5
+			RETURNING serial, key_hash
+		), revocations_moved AS (
+			UPDATE revocations SET cluster_id = $2, generation_id = (SELECT id FROM new), ca = $3, node_id = NULL
+			WHERE serial = ANY(ARRAY(SELECT serial FROM moved))
+		), keys_moved AS (
+			UPDATE keys SET cluster = (SELECT cluster FROM new)
+			WHERE hash = ANY(ARRAY(SELECT key_hash FROM moved)) AND cluster IN (SELECT cluster FROM old)
 		)
-		UPDATE certificates SET cluster_id = $2, generation_id = (SELECT id FROM moved LIMIT 1), ca = $3, node_id = NULL
-		WHERE serial = ANY(ARRAY(SELECT serial FROM moved))`, publicKey, tx.clusterID, g.CA, g.Number, tx.Now)
+		INSERT INTO revoked_nodes SELECT $2, name FROM revoked_nodes WHERE cluster_id = ANY(ARRAY(SELECT cluster_id FROM old)) ON CONFLICT DO NOTHING`,
+		publicKey, tx.clusterID, g.CA, g.Number, tx.Now)
 	if err := tx.send(ctx, &batch); err != nil || len(rivals) == 0 {
 		return err
 	}

@@ -68,15 +68,15 @@ func (r *Reader) Latest(ctx context.Context, c *ca.Cluster, holder, profile stri
 
 // Holdings sum up a node's certificates that have not expired.
 type Holdings struct {
-	// Valid says that one is not revoked, and RevokedKubelet that a kubelet's is.
+	// Valid says that one is not revoked, and RevokedKubelet that a kubelet's is, for any reason but being superseded.
 	Valid, RevokedKubelet bool
 }
 
 // Holdings looks at every profile but that of people, who may be named like a node.
 func (r *Reader) Holdings(ctx context.Context, c *ca.Cluster, node string) (Holdings, error) {
 	const held = "SELECT FROM certificates c WHERE holder = $2 AND cluster_id = $1 AND not_after > $3 AND "
-	return first(ctx, r, pgx.RowToStructByPos[Holdings], "SELECT EXISTS ("+held+"profile <> $4 AND NOT "+isRevoked+"), EXISTS ("+held+"profile = $5 AND "+isRevoked+")",
-		c.ID, node, r.store.Now(), ca.UserProfile, ca.KubeletProfile)
+	return first(ctx, r, pgx.RowToStructByPos[Holdings], "SELECT EXISTS ("+held+"profile <> $4 AND NOT "+isRevoked+"), EXISTS ("+held+"profile = $5 AND (SELECT reason <> $6 FROM revocations WHERE serial = c.serial))",
+		c.ID, node, r.store.Now(), ca.UserProfile, ca.KubeletProfile, int(pki.Superseded))
 }
 
 // A Held is a node's certificate that is neither revoked nor expired.

@@ -29,7 +29,7 @@ var (
 	ErrOverloaded = problem.New(problem.Overloaded, "the service has %d signing requests in progress. Try again in a second.", MaxQueued)
 )
 
-// Conditions are what the commit check holds a certificate to. It skips those that are zero, but for the first.
+// Conditions are what the commit check holds a certificate to. Only ClusterRevision is checked when it is zero.
 type Conditions struct {
 	ClusterRevision int64
 	NodeRevision    int64

@@ -15,12 +15,13 @@ func (s *Store) LeaseJob(ctx context.Context, job string, every time.Duration) (
 	return taken == 1, err
 }
 
-// Prune deletes what can no longer matter: old requests, and single uses that nothing can repeat.
+// Prune deletes what can no longer matter: old requests, and single uses that nothing can repeat. An approved
+// request stays, since it says from whom its certificate descends.
 func (s *Store) Prune(ctx context.Context) error {
 	const keep = 30 * 24 * time.Hour
 	before := s.Now().Add(-keep)
 	var batch pgx.Batch
-	batch.Queue("DELETE FROM requests WHERE expires_at < $1", before)
+	batch.Queue("DELETE FROM requests WHERE expires_at < $1 AND state <> 'approved'", before)
 	batch.Queue(`DELETE FROM single_uses WHERE not_after < $1
 		AND NOT EXISTS (SELECT FROM tokens WHERE id = substring(single_uses.id FROM '^token:([^/]+)')
 			AND revoked_at IS NULL AND (expires_at IS NULL OR expires_at > $1))`, before)

@@ -157,3 +157,25 @@ func (tx *Tx) SetOutdated(ctx context.Context, n *ca.Node, outdated bool) error 
 func (r *Reader) WasRevoked(ctx context.Context, c *ca.Cluster, name string) (bool, error) {
 	return first(ctx, r, pgx.RowTo[bool], "SELECT true FROM revoked_nodes WHERE cluster_id = $1 AND name = $2", c.ID, name)
 }
+
+// OutdatedNodes names the nodes that are marked as outdated, by cluster.
+func (r *Reader) OutdatedNodes(ctx context.Context) (map[string][]string, error) {
+	type row struct {
+		Cluster string
+		Nodes   []string
+	}
+	rows, err := all(ctx, r, pgx.RowToStructByPos[row], "SELECT k.name, array_agg(n.name) FROM nodes n JOIN clusters k ON k.id = n.cluster_id WHERE outdated GROUP BY 1")
+	outdated := map[string][]string{}
+	for _, row := range rows {
+		outdated[row.Cluster] = row.Nodes
+	}
+	return outdated, err
+}
+
+// HoldersWithoutRole names the nodes that hold a profile's certificate, and have none of some roles.
+func (tx *Tx) HoldersWithoutRole(ctx context.Context, profile string, roles []string) ([]string, error) {
+	return all(ctx, &tx.Reader, pgx.RowTo[string], `
+		SELECT name FROM nodes n WHERE cluster_id = $1 AND NOT roles && $3
+			AND (SELECT true FROM certificates WHERE (holder, profile, cluster_id) = (n.name, $2, $1) AND not_after > $4 LIMIT 1)`,
+		tx.clusterID, profile, roles, tx.Now)
+}

@@ -66,8 +66,10 @@ func (tx *Tx) RevokeNode(ctx context.Context, c *ca.Cluster, n *ca.Node) (serial
 }
 
 // Revoke revokes some certificates, whose clusters the transaction has locked, and records each with a cause. Unless
-// expiredToo is set, it passes over one that has expired and does not alert. Of reasons, only keyCompromise replaces another.
-// It builds no CRL; it marks those of the CAs as out of date.
+// expiredToo is set, it passes over one that has expired and does not alert. Of reasons, keyCompromise replaces any
+// other, and privilegeWithdrawn replaces superseded. It builds no CRL; it marks those of the CAs as out of date.
+//
+// A kubelet's node gets a new revision, which fails a renewal that is on its way and does not name its parent.
 func (tx *Tx) Revoke(ctx context.Context, serials []pki.Serial, reason pki.Reason, cause string, expiredToo bool) ([]Revoked, error) {
 	if len(serials) == 0 {
 		return nil, nil
@@ -82,11 +84,13 @@ func (tx *Tx) Revoke(ctx context.Context, serials []pki.Serial, reason pki.Reaso
 				SELECT c.serial IN (o.serial, o.lagging) FROM holders o WHERE (o.cluster_id, o.holder, o.profile) = (c.cluster_id, c.holder, c.profile))
 		), added AS (
 			INSERT INTO revocations AS v SELECT $3, not_after, cluster_id, generation_id, node_id, $4::integer, ca, profile, serial, holder FROM chosen
-			ON CONFLICT (serial) DO UPDATE SET reason = excluded.reason WHERE excluded.reason = 1 AND v.reason <> 1
+			ON CONFLICT (serial) DO UPDATE SET reason = excluded.reason WHERE excluded.reason = 1 AND v.reason <> 1 OR excluded.reason = 9 AND v.reason = 4
 			RETURNING generation_id
 		), outdated AS (
 			UPDATE cas SET crl_version = nextval('revisions')
 			WHERE id = ANY(ARRAY(SELECT (SELECT ca_id FROM generations WHERE id = generation_id) FROM added GROUP BY generation_id))
+		), revised AS (
+			UPDATE nodes SET revision = nextval('revisions') WHERE id = ANY(ARRAY(SELECT DISTINCT node_id FROM chosen WHERE profile = $9))
 		), recorded AS (
 			INSERT INTO audit (at, cluster_id, actor, source, action, target, detail)
 			SELECT $3, cluster_id, $5, $6, 'certificate.revoke', encode(serial, 'hex'),
@@ -94,7 +98,7 @@ func (tx *Tx) Revoke(ctx context.Context, serials []pki.Serial, reason pki.Reaso
 			FROM chosen WHERE NOT already
 		)
 		SELECT serial, cluster, ca, profile, holder, key_hash, already FROM chosen`,
-		bytesOf(serials), expiredToo, tx.Now, int(reason), tx.by.Name, tx.by.Source, reason.String(), cause)
+		bytesOf(serials), expiredToo, tx.Now, int(reason), tx.by.Name, tx.by.Source, reason.String(), cause, ca.KubeletProfile)
 	if err != nil || len(revoked) == 0 {
 		return nil, err
 	}

@@ -93,6 +93,11 @@ func (tx *Tx) RevokeSignerTokens(ctx context.Context, cause string, nodes ...str
 	return tx.RevokeTokens(ctx, ids, cause)
 }
 
+// OtherEnrolmentTokens lists all that a node ever had, but the one that an actor names.
+func (r *Reader) OtherEnrolmentTokens(ctx context.Context, nodeID int64, actor string) ([]string, error) {
+	return all(ctx, r, pgx.RowTo[string], "SELECT id FROM tokens WHERE node_id = $1 AND role = $2 AND 'token:' || id <> $3", nodeID, ca.RoleEnroll, actor)
+}
+
 // TokensMadeBy lists the tokens that a token made.
 func (r *Reader) TokensMadeBy(ctx context.Context, id string) ([]string, error) {
 	return all(ctx, r, pgx.RowTo[string], "SELECT id FROM tokens WHERE created_by = $1", ca.TokenActor(id))

@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/jackc/pgx/v5"
+
 	"caserver/client"
 	"caserver/internal/servertest"
 	"caserver/openapi"
@@ -175,4 +177,17 @@ func (c *cluster) record(l *leaf) *openapi.Certificate {
 func (c *cluster) revoke(l *leaf, reason string) *openapi.Revocation {
 	c.t.Helper()
 	return must(c.RevokeCertificate(ctx, l.serial, openapi.RevokeRequest{Reason: reason}))(c.t)
+}
+
+func (c *cluster) database() *pgx.Conn {
+	conn := must(pgx.Connect(ctx, c.service.Storage.DatabaseURL))(c.t)
+	c.t.Cleanup(func() { conn.Close(ctx) })
+	return conn
+}
+
+// runHourlyJobs has the background jobs due at once, by restarting with no record of their last runs.
+func (c *cluster) runHourlyJobs() {
+	c.service.Stop()
+	must(c.database().Exec(ctx, "DELETE FROM jobs"))(c.t)
+	c.service.Restart()
 }

@@ -102,6 +102,15 @@ func refused(results ...any) func(t *testing.T, code string, words ...string) {
 	}
 }
 
+// isRefusal is for a call that may be refused. Any other failure ends the test.
+func isRefusal(t *testing.T, err error) bool {
+	t.Helper()
+	if p, ok := errors.AsType[*openapi.Problem](err); err != nil && (!ok || p.Status >= 500) {
+		t.Fatal(err)
+	}
+	return err != nil
+}
+
 func mentions(t *testing.T, text string, words ...string) {
 	t.Helper()
 	for _, word := range words {

@@ -42,6 +42,31 @@ func (k heldKey) Sign(random io.Reader, digest []byte, options crypto.SignerOpts
 	return k.Signer.Sign(random, digest, options)
 }
 
+// holdKeys restarts the service with one CA's signatures held.
+func (c *cluster) holdKeys(ca string) (keys *heldKeys, release func()) {
+	keys = &heldKeys{ca: ca, release: make(chan struct{})}
+	c.service.KeyStore = func(sealed signer.KeyStore) signer.KeyStore {
+		keys.KeyStore = sealed
+		return keys
+	}
+	c.service.Restart()
+	return keys, sync.OnceFunc(func() { close(keys.release) })
+}
+
+func TestARenewalThatNamesNoParentDoesNotSlipPastItsRevocation(t *testing.T) {
+	c := onOwn(t).kubernetes()
+	stolen, token := c.issue("kubelet", "w1"), c.token(openapi.TokenSpec{Role: openapi.RoleKubeSigner})
+	c.crl("kubernetes")
+	keys, release := c.holdKeys("kubernetes")
+	defer release()
+	renewal := make(chan error, 1)
+	go func() { _, err := c.as(token).relay("kubelet", "system:node:w1", "w1"); renewal <- err }()
+	eventually(t, "the renewal is being signed", func() bool { return keys.waiting.Load() > 0 })
+	c.admin().revoke(stolen, "keyCompromise")
+	release()
+	refused(<-renewal)(t, "requester_refused", "revoked")
+}
+
 // All that the key signs is under way at once, and more of it than the database has connections. Nothing else waits,
 // and what changes meanwhile binds the signatures when they come.
 func TestASlowKeyDelaysOnlyItsOwnSignatures(t *testing.T) {
@@ -53,14 +78,8 @@ func TestASlowKeyDelaysOnlyItsOwnSignatures(t *testing.T) {
 	relay := c.asRole(openapi.RoleKubeSigner)
 	c.crl("kubernetes")
 
-	keys := &heldKeys{ca: "kubernetes", release: make(chan struct{})}
-	release := sync.OnceFunc(func() { close(keys.release) })
+	keys, release := c.holdKeys("kubernetes")
 	defer release()
-	c.service.KeyStore = func(sealed signer.KeyStore) signer.KeyStore {
-		keys.KeyStore = sealed
-		return keys
-	}
-	c.service.Restart()
 	c, relay = c.admin(), relay.connect(relay.config)
 
 	const leaves = 40

@@ -122,7 +122,7 @@ func (s *theft) finish(c *cluster, cas ...string) {
 			if must(c.GetRotation(ctx, c.name, ca))(s.t).Phase != openapi.PhaseDone {
 				// The service may have taken the step first.
 				_, err := c.AdvanceRotation(ctx, c.name, ca, openapi.Advance{Force: true})
-				s.isRefusal(err)
+				isRefusal(s.t, err)
 				done = false
 			}
 		}
@@ -191,12 +191,6 @@ func (s *theft) rotateMasterKey() {
 	succeed(s.t, os.Rename(s.write(slices.Concat(fresh, s.masterKey())), path))
 	must(server.RotateMasterKey(ctx, s.service.Storage, time.Minute))(s.t)
 	succeed(s.t, os.Rename(s.write(fresh), path))
-}
-
-func (s *theft) database() *pgx.Conn {
-	conn := must(pgx.Connect(ctx, s.service.Storage.DatabaseURL))(s.t)
-	s.t.Cleanup(func() { conn.Close(ctx) })
-	return conn
 }
 
 func stolenBackup(s *theft) {

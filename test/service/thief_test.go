@@ -2,7 +2,6 @@ package service
 
 import (
 	"crypto/x509"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -54,7 +53,7 @@ func (th *thief) plunder() {
 	for i := 0; i < len(th.clients); i++ {
 		c := th.clients[i]
 		who, err := c.GetIdentity(ctx)
-		if th.isRefusal(err) {
+		if isRefusal(c.t, err) {
 			continue
 		}
 		kind := openapi.Identity{Role: who.Role, Node: who.Node}
@@ -65,19 +64,12 @@ func (th *thief) plunder() {
 	th.renewThroughKubernetes()
 }
 
-func (th *thief) isRefusal(err error) bool {
-	if p, ok := errors.AsType[*openapi.Problem](err); err != nil && (!ok || p.Status >= 500) {
-		th.owner.t.Fatal(err)
-	}
-	return err != nil
-}
-
 func (th *thief) use(c *cluster, who *openapi.Identity) {
 	nodes := []string{"cp1", "w2"}
 	if who.Node != "" {
 		nodes = slices.Compact([]string{who.Node, "w2"})
 	}
-	if key, err := c.GetServiceAccountKey(ctx, c.name); !th.isRefusal(err) {
+	if key, err := c.GetServiceAccountKey(ctx, c.name); !isRefusal(c.t, err) {
 		th.accountKeys = append(th.accountKeys, pki.HashKey(must(pki.ParsePrivateKey(key))(c.t).Public()).KeyID())
 	}
 	for _, spec := range []openapi.TokenSpec{
@@ -87,7 +79,7 @@ func (th *thief) use(c *cluster, who *openapi.Identity) {
 		{Role: openapi.RoleEnroll, Cluster: c.name, Node: "cp1", TTL: "36500d"},
 		{Role: openapi.RoleEnroll, Cluster: c.name, Roles: worker, Names: []string{"pool-*"}},
 	} {
-		if token, err := c.CreateToken(ctx, spec); !th.isRefusal(err) {
+		if token, err := c.CreateToken(ctx, spec); !isRefusal(c.t, err) {
 			th.takeToken(token)
 		}
 	}
@@ -108,7 +100,7 @@ func (th *thief) sign(c *cluster, profile string, request openapi.SignRequest, i
 	key := newKey(c.t)
 	request.CSR = csrFor(c.t, key, items...)
 	result, err := c.Sign(ctx, c.name, profile, request)
-	if th.isRefusal(err) || result.Status != openapi.SignStatusIssued {
+	if isRefusal(c.t, err) || result.Status != openapi.SignStatusIssued {
 		return false
 	}
 	chain := certificates(c.t, result.Certificate+result.Chain)
