@@ -29,6 +29,7 @@ var parts = []part{
 	{"overload", (*lab).overload},
 	{"fleet", (*lab).simulateFleet},
 	{"wide", (*lab).goWide},
+	{"descent", (*lab).endDescendants},
 	{"memory", (*lab).soak},
 	{"storage", (*lab).timeStorage},
 }
@@ -46,7 +47,7 @@ func main() {
 	}
 	log.SetFlags(log.Ltime)
 	var o options
-	only := flag.String("parts", "signing,overload,fleet,wide,memory", "the parts to run, of these and storage")
+	only := flag.String("parts", "signing,overload,fleet,wide,descent,memory", "the parts to run, of these and storage")
 	flag.StringVar(&o.match, "match", "", "in part signing, run only the rows that this regular expression matches")
 	flag.StringVar(&o.dir, "dir", "", "keep the million certificates in this folder, and use them again if they are there")
 	flag.IntVar(&o.rounds, "rounds", 5, "how often each measurement is made; the median counts")

@@ -45,7 +45,7 @@ func (s *service) seed(z size) {
 		}
 	}
 	s.issue(customProfile, "", hostName(0))
-	check(s.DeleteNode(l.ctx, mainCluster, sample, openapi.DeleteNodeParams{}))
+	check(s.DeleteNode(l.ctx, mainCluster, sample, openapi.DeleteNodeParams{Confirm: sample}))
 
 	for name, value := range map[string]int{"main_nodes": z.mainNodes, "nodes": z.nodes, "certificates": z.certificates, "revoked": z.revoked} {
 		must(s.db.Exec(l.ctx, "SELECT set_config($1, $2, false)", "bench."+name, strconv.Itoa(value)))

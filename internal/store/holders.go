@@ -18,7 +18,8 @@ func holdersAfterImport(batch *pgx.Batch, clusterID int64, serial pki.Serial) {
 }
 
 // holdersAfterReport notes which certificates a node uses. Where a running agent leaves a profile out, or names a
-// certificate that is revoked or not the node's, what the node last used stands.
+// certificate that is revoked or not the node's, what the node last used stands. A holder that was dropped comes
+// back if the agent uses an earlier certificate that is still good.
 func holdersAfterReport(batch *pgx.Batch, clusterID int64, node string, profiles []string, serials [][]byte, hasAgent bool) {
 	batch.Queue(`
 		SELECT set_holders(array_agg(serial), array_agg(in_use), array_agg(is_reported)) FROM (
@@ -30,6 +31,11 @@ func holdersAfterReport(batch *pgx.Batch, clusterID int64, node string, profiles
 				ELSE h.serial END AS in_use
 			FROM holders h LEFT JOIN unnest($3::text[], $4::bytea[]) u (profile, serial) ON u.profile = h.profile
 			WHERE h.cluster_id = $1 AND h.holder = $2 AND h.node_id IS NOT NULL
+			UNION ALL
+			SELECT u.serial, NULL, false, true, u.serial FROM unnest($3::text[], $4::bytea[]) u (profile, serial)
+			WHERE $5 AND (SELECT true FROM holders WHERE (cluster_id, holder, profile) = ($1, $2, u.profile)) IS NULL AND (
+				SELECT (c.cluster_id, c.holder, c.profile) = ($1, $2, u.profile) AND c.node_id IS NOT NULL AND NOT `+isRevoked+`
+				FROM certificates c WHERE c.serial = u.serial)
 		) h WHERE (reported, coalesce(lagging, serial)) <> (is_reported, in_use) HAVING count(*) > 0`,
 		clusterID, node, profiles, serials, hasAgent)
 }
