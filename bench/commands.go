@@ -97,7 +97,7 @@ func (s *shell) walkNode() {
 		node lease NAME -c prod --service etcd --release
 		node revoke NAME -c prod
 		node readmit NAME -c prod
-		node delete NAME -c prod`)
+		node delete NAME -c prod --confirm NAME`)
 }
 
 func (s *shell) walkSigning() {

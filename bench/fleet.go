@@ -23,7 +23,8 @@ const (
 	heartbeat = 4 * time.Minute
 )
 
-var workerProfiles = []string{ca.NodeProfile, ca.KubeletProfile, ca.KubeletServingProfile}
+// workerProfiles ends with the identity, which spends a token.
+var workerProfiles = []string{ca.KubeletProfile, ca.KubeletServingProfile, ca.NodeProfile}
 
 // A node makes the calls of a worker's agent, and keeps in memory what that would write to files.
 type node struct {
@@ -64,7 +65,7 @@ func (n *node) install(profile string, result *openapi.SignResult) {
 	n.report.Certificates[profile] = result.Serial
 }
 
-// enrol sends the agent's requests from the signing generator, since real nodes bring their own processors.
+// enrol sends each node's requests from the signing generator, since real nodes bring their own processors.
 func (l *lab) enrol(s *service, nodes []*node, tokens []string) {
 	messages := make([][][]byte, len(nodes))
 	for i, n := range nodes {

@@ -86,7 +86,7 @@ func (t *tour) walkNodes() {
 	t.time("sa.key")(own.GetServiceAccountKey(ctx, mainCluster))
 	t.time("revoke a node")(t.RevokeNode(ctx, mainCluster, name, openapi.RevokeRequest{}))
 	t.time("readmit a node")(t.ReadmitNode(ctx, mainCluster, name))
-	t.time("delete a node")(nil, t.DeleteNode(ctx, mainCluster, name, openapi.DeleteNodeParams{}))
+	t.time("delete a node")(nil, t.DeleteNode(ctx, mainCluster, name, openapi.DeleteNodeParams{Confirm: name}))
 }
 
 func (t *tour) walkTokens() {

@@ -155,7 +155,7 @@ func (c *Client) GetCRL(ctx context.Context, cluster string, ca string) ([]byte,
 	return c.do(ctx, r)
 }
 
-// GetCRLPEM calls GET /v1/clusters/{cluster}/cas/{ca}/crl.pem. The revocation list of all trusted generations, as PEM.
+// GetCRLPEM calls GET /v1/clusters/{cluster}/cas/{ca}/crl.pem. One revocation list from each trusted issuer, as OpenSSL needs them.
 func (c *Client) GetCRLPEM(ctx context.Context, cluster string, ca string) ([]byte, error) {
 	r := request{method: "GET", path: expand("/v1/clusters/{cluster}/cas/{ca}/crl.pem", cluster, ca)}
 	return c.do(ctx, r)

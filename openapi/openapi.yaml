@@ -329,7 +329,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/clusterInPath"}, {$ref: "#/components/parameters/caInPath"}]
     get:
       operationId: getCRLPEM
-      summary: The revocation list of all trusted generations, as PEM
+      summary: One revocation list from each trusted issuer, as OpenSSL needs them
       security: []
       responses: {"200": {$ref: "#/components/responses/PEMReply"}, default: {$ref: "#/components/responses/ProblemReply"}}
   /v1/clusters/{cluster}/cas/{ca}/generations/{generation}/crl.der:

@@ -2,6 +2,7 @@ package api
 
 import (
 	"net/http"
+	"slices"
 	"strconv"
 
 	"caserver/internal/problem"
@@ -58,37 +59,49 @@ func (a *API) onlyWarnings(w http.ResponseWriter, r *http.Request) func(*revocat
 }
 
 func (a *API) GetCRL(w http.ResponseWriter, r *http.Request, cluster, ca string) {
-	a.sendCRL(w, r, cluster, ca, revocation.Combined, false)
+	crl, err := a.Revocation.CRL(r.Context(), cluster, ca, revocation.Combined)
+	a.sendCRLs(w, r, crlType, err, crl)
 }
 
 func (a *API) GetCRLPEM(w http.ResponseWriter, r *http.Request, cluster, ca string) {
-	a.sendCRL(w, r, cluster, ca, revocation.Combined, true)
+	crls, err := a.Revocation.CRLOfEachIssuer(r.Context(), cluster, ca)
+	a.sendCRLs(w, r, pemType, err, crls...)
 }
 
 func (a *API) GetGenerationCRL(w http.ResponseWriter, r *http.Request, cluster, ca string, generation int) {
-	a.sendGenerationCRL(w, r, cluster, ca, generation, false)
+	a.sendGenerationCRL(w, r, crlType, cluster, ca, generation)
 }
 
 func (a *API) GetGenerationCRLPEM(w http.ResponseWriter, r *http.Request, cluster, ca string, generation int) {
-	a.sendGenerationCRL(w, r, cluster, ca, generation, true)
+	a.sendGenerationCRL(w, r, pemType, cluster, ca, generation)
 }
 
-func (a *API) sendGenerationCRL(w http.ResponseWriter, r *http.Request, cluster, ca string, generation int, asPEM bool) {
+func (a *API) sendGenerationCRL(w http.ResponseWriter, r *http.Request, contentType, cluster, ca string, generation int) {
 	if generation == revocation.Combined {
 		a.fail(w, r, problem.New(problem.NotFound, "there is no generation %d; they are numbered from 1", generation))
 		return
 	}
-	a.sendCRL(w, r, cluster, ca, generation, asPEM)
+	crl, err := a.Revocation.CRL(r.Context(), cluster, ca, generation)
+	a.sendCRLs(w, r, contentType, err, crl)
 }
 
-// sendCRL tags a CRL by its number, since hashing a large one would cost more than sending it.
-func (a *API) sendCRL(w http.ResponseWriter, r *http.Request, cluster, ca string, generation int, asPEM bool) {
-	switch crl, err := a.Revocation.CRL(r.Context(), cluster, ca, generation); {
-	case err != nil:
+const crlType = "application/pkix-crl"
+
+// sendCRLs tags them by their numbers, since hashing a large one would cost more than sending it. DER holds only one.
+func (a *API) sendCRLs(w http.ResponseWriter, r *http.Request, contentType string, err error, crls ...*revocation.CRL) {
+	if err != nil {
 		a.fail(w, r, err)
-	case asPEM:
-		sendTagged(w, r, pemType, "pem-"+strconv.FormatInt(crl.Number, 10), crl.PEM())
-	default:
-		sendTagged(w, r, "application/pkix-crl", "der-"+strconv.FormatInt(crl.Number, 10), crl.DER)
+		return
 	}
+	tag, body := "der", crls[0].DER
+	if contentType == pemType {
+		tag, body = "pem", crls[0].PEM()
+		for _, crl := range crls[1:] {
+			body = slices.Concat(body, crl.PEM())
+		}
+	}
+	for _, crl := range crls {
+		tag += "-" + strconv.FormatInt(crl.Number, 10)
+	}
+	sendTagged(w, r, contentType, tag, body)
 }

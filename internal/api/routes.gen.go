@@ -79,7 +79,7 @@ type ServerInterface interface {
 	// GetCRL The revocation list of all trusted generations, as etcd reads it
 	// (GET /v1/clusters/{cluster}/cas/{ca}/crl.der)
 	GetCRL(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, ca CAInPath)
-	// GetCRLPEM The revocation list of all trusted generations, as PEM
+	// GetCRLPEM One revocation list from each trusted issuer, as OpenSSL needs them
 	// (GET /v1/clusters/{cluster}/cas/{ca}/crl.pem)
 	GetCRLPEM(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, ca CAInPath)
 	// GetGenerationCRL One generation's revocation list, signed by that generation
@@ -339,7 +339,7 @@ func (_ Unimplemented) GetCRL(w http.ResponseWriter, r *http.Request, cluster Cl
 	w.WriteHeader(http.StatusNotImplemented)
 }
 
-// GetCRLPEM The revocation list of all trusted generations, as PEM
+// GetCRLPEM One revocation list from each trusted issuer, as OpenSSL needs them
 // (GET /v1/clusters/{cluster}/cas/{ca}/crl.pem)
 func (_ Unimplemented) GetCRLPEM(w http.ResponseWriter, r *http.Request, cluster ClusterInPath, ca CAInPath) {
 	w.WriteHeader(http.StatusNotImplemented)

@@ -77,6 +77,42 @@ func (s *Service) CRL(ctx context.Context, cluster, name string, generation int)
 	return crl, err
 }
 
+// CRLOfEachIssuer returns the combined CRL, and that of every other trusted key. OpenSSL looks for a CRL from a
+// certificate's own issuer, and refuses the certificate if it finds none.
+func (s *Service) CRLOfEachIssuer(ctx context.Context, cluster, name string) ([]*CRL, error) {
+	c, err := s.Store.LastKnownCluster(ctx, cluster)
+	if err != nil {
+		return nil, err
+	}
+	authority, _, err := c.Signing(name)
+	if err != nil {
+		return nil, err
+	}
+	var crls []*CRL
+	for _, generation := range issuers(authority) {
+		crl, err := s.CRL(ctx, cluster, name, generation)
+		// A rotation may have retired it meanwhile.
+		if generation != Combined && problem.CodeOf(err) == problem.NotFound {
+			continue
+		} else if err != nil {
+			return nil, err
+		}
+		crls = append(crls, crl)
+	}
+	return crls, nil
+}
+
+// issuers names one CRL for each trusted key of a CA that signs. A renewal keeps the key.
+func issuers(authority *ca.CA) []int {
+	trusted, generations := authority.Trusted(), []int{Combined}
+	for _, g := range trusted[1:] {
+		if g.KeyHash != trusted[0].KeyHash {
+			generations = append(generations, g.Number)
+		}
+	}
+	return generations
+}
+
 func (s *Service) cached(authority *ca.CA, generation int) *cachedCRL {
 	key := crlKey{authority.ID, generation}
 	value, ok := s.crls.Load(key)
@@ -176,7 +212,7 @@ func covered(authority *ca.CA, g *ca.Generation, generation int) []*ca.Generatio
 	return authority.Trusted()
 }
 
-// Refresh keeps every CA's combined CRL fresh and in memory, whether or not anyone fetches it.
+// Refresh keeps the CRL of each issuer fresh and in memory, whether or not anyone fetches it.
 func (s *Service) Refresh(ctx context.Context, clusters []*ca.Cluster) error {
 	asked := time.Now()
 	states, err := s.Store.CRLStates(ctx)
@@ -191,10 +227,12 @@ func (s *Service) Refresh(ctx context.Context, clusters []*ca.Cluster) error {
 				continue
 			}
 			live[authority.ID] = true
-			if _, err := s.update(ctx, s.cached(authority, Combined), c, authority, Combined, states[authority.ID].Version, asked); problem.CodeOf(err) == problem.Unavailable {
-				return err
-			} else if !problem.IsRefusal(err) {
-				failures = append(failures, err)
+			for _, generation := range issuers(authority) {
+				if _, err := s.update(ctx, s.cached(authority, generation), c, authority, generation, states[authority.ID].Version, asked); problem.CodeOf(err) == problem.Unavailable {
+					return err
+				} else if !problem.IsRefusal(err) {
+					failures = append(failures, err)
+				}
 			}
 		}
 	}
