@@ -93,7 +93,9 @@ func (tx *Tx) takeOverKey(ctx context.Context, g *ca.Generation, publicKey []byt
 		WITH with_key AS (`+withKey+`), old AS (SELECT * FROM with_key WHERE deleted_at IS NOT NULL),
 		new AS (SELECT * FROM with_key WHERE (cluster_id, ca, number) = ($2, $3, $4)), moved AS (
 			UPDATE certificates SET cluster_id = $2, generation_id = (SELECT id FROM new), ca = $3, node_id = NULL
-			WHERE EXISTS (SELECT FROM old) AND generation_id = ANY(ARRAY(SELECT id FROM old)) AND not_after > $5
+			WHERE EXISTS (SELECT FROM old) AND serial = ANY(ARRAY(
+				SELECT serial FROM certificates WHERE not_after > $5 AND cluster_id = ANY(ARRAY(SELECT cluster_id FROM old))
+			)) AND generation_id = ANY(ARRAY(SELECT id FROM old))
 			RETURNING serial, key_hash
 		), revocations_moved AS (
 			UPDATE revocations SET cluster_id = $2, generation_id = (SELECT id FROM new), ca = $3, node_id = NULL
