@@ -69,9 +69,9 @@ func (a *app) refuseEmpty(flags ...string) error {
 // connect makes a client from the flags. What they leave out comes from the data directory, but only for the
 // service that wrote it: its admin token must never reach another URL.
 func (a *app) connect() (*client.Client, error) {
-	// An empty --client-cert or --data-dir is harmless where other flags leave no default to take.
+	// An empty --token, --client-cert or --data-dir is harmless where other flags leave no default to take.
 	usesDefaults := a.URL == "" || a.Token == "" && a.ClientCert == ""
-	if err := a.refuseEmpty("token", "url", when(a.Token == "", "client-cert"), when(usesDefaults, "data-dir")); err != nil {
+	if err := a.refuseEmpty(when(a.ClientCert == "", "token"), "url", when(a.Token == "", "client-cert"), when(usesDefaults, "data-dir")); err != nil {
 		return nil, err
 	}
 	config := client.Config{URL: a.URL, Token: a.Token, OnWarning: func(warning string) { a.warnings = append(a.warnings, warning) }}

@@ -58,7 +58,7 @@ type root struct {
 // app is what every command shares: the global flags and the standard streams.
 type app struct {
 	URL        string `placeholder:"URL" env:"CASERVER_URL" help:"The service, such as https://ca.example.com:8443. Default: the one on this machine."`
-	Token      string `placeholder:"TOKEN" env:"CASERVER_TOKEN" help:"The credential. Prefer the variable, since other users can read a command line. An empty one is an error, except to the agent."`
+	Token      string `placeholder:"TOKEN" env:"CASERVER_TOKEN" help:"The credential. Prefer the variable, since other users can read a command line. An empty one is an error, except to the agent or beside --client-cert."`
 	Trust      string `placeholder:"FILE" env:"CASERVER_TRUST" help:"The CAs that verify the service: its trust.pem."`
 	ClientCert string `placeholder:"FILE" env:"CASERVER_CLIENT_CERT" help:"A node or kubelet certificate, as the credential in place of a token. An enrolment token that has enrolled its node needs that node's certificate with it."`
 	ClientKey  string `placeholder:"FILE" env:"CASERVER_CLIENT_KEY" help:"Its key, unless that is in the same file."`
