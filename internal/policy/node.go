@@ -76,12 +76,12 @@ func (r JoinRule) ApprovalReason(n *ca.Node) string {
 		}
 	}
 	nameFits := func(pattern, name string) bool { return matchesAny([]string{pattern}, name) }
-	return cmp.Or(fitEachOnce("name", n.DNSNames, r.Names, nameFits), fitEachOnce("address", n.IPs, r.Ranges, netip.Prefix.Contains))
+	return cmp.Or(fitEachOnce("name %q", n.DNSNames, r.Names, nameFits), fitEachOnce("address %s", n.IPs, r.Ranges, netip.Prefix.Contains))
 }
 
 // fitEachOnce returns why some values do not each have a pattern to themselves, or "". Otherwise one machine could
 // take all the names or addresses of its group.
-func fitEachOnce[Value, Pattern any](what string, values []Value, patterns []Pattern, fits func(Pattern, Value) bool) string {
+func fitEachOnce[Value, Pattern any](format string, values []Value, patterns []Pattern, fits func(Pattern, Value) bool) string {
 	unused := slices.Clone(patterns)
 	for _, value := range values {
 		fitsValue := func(pattern Pattern) bool { return fits(pattern, value) }
@@ -89,14 +89,15 @@ func fitEachOnce[Value, Pattern any](what string, values []Value, patterns []Pat
 			unused = slices.Delete(unused, i, i+1)
 			continue
 		}
+		what := fmt.Sprintf(format, value)
 		if slices.ContainsFunc(patterns, fitsValue) {
-			return fmt.Sprintf("the new node's %s %v is its second in one pattern or range, and only one may join unasked", what, value)
+			return fmt.Sprintf("the new node's %s is its second in one pattern or range, and only one may join unasked", what)
 		}
 		var texts []string
 		for _, pattern := range patterns {
 			texts = append(texts, fmt.Sprint(pattern))
 		}
-		return fmt.Sprintf("the new node's %s %v is not among those that may join unasked (%s)", what, value, problem.List(texts))
+		return fmt.Sprintf("the new node's %s is not among those that may join unasked (%s)", what, problem.List(texts))
 	}
 	return ""
 }
