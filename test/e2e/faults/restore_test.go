@@ -21,16 +21,17 @@ func TestABackupTakenUnderLoadMovesThePrivateDatabaseToPostgres18(t *testing.T) 
 	t.Parallel()
 	r, ctx := harness.StartServer(t), t.Context()
 	r.AddCluster(harness.Stacked("cp1"))
+	// The load keeps enrolling cp1, so the agent has a node of its own.
 	nodeDir := t.TempDir()
 	agent := func(environment ...string) *x509.Certificate {
-		cmd := harness.Command(t, "caserver", "agent", "--once", "--layout", "kubeadm", "--dir", nodeDir, "--cluster", "prod", "--node", "cp1")
+		cmd := harness.Command(t, "caserver", "agent", "--once", "--layout", "kubeadm", "--dir", nodeDir, "--cluster", "prod", "--node", "cp2")
 		cmd.Env = append(cmd.Env, environment...)
 		harness.Output(t, cmd)
 		return harness.ReadCertificate(t, filepath.Join(nodeDir, "pki/apiserver.crt"))
 	}
-	_, err := r.Client.PutNode(ctx, "prod", "cp1", openapi.NodeSpec{Roles: []string{"control-plane", "etcd"}, IPs: []string{"127.0.0.2"}})
+	_, err := r.Client.PutNode(ctx, "prod", "cp2", openapi.NodeSpec{Roles: []string{"control-plane", "etcd"}, IPs: []string{"192.0.2.12"}})
 	harness.Check(t, err)
-	first := agent(r.ClientEnv(r.EnrollToken("prod", "cp1"))...)
+	first := agent(r.ClientEnv(r.EnrollToken("prod", "cp2"))...)
 	serviceAccountKey, err := r.Client.GetServiceAccountKey(ctx, "prod")
 	harness.Check(t, err)
 

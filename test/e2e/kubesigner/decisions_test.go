@@ -114,7 +114,7 @@ func renewals(c *cluster) {
 	expectLifetime(c, c.submit(node, short), time.Hour)
 	long := c.clientRequest("renews")
 	long.Spec.ExpirationSeconds = new(int32(1<<31 - 1))
-	expectLifetime(c, c.submit(node, long), 365*24*time.Hour)
+	expectLifetime(c, c.submit(node, long), 90*24*time.Hour)
 
 	// The API server knows nothing of revocation, so it lets these requests in and the controller manager approves them.
 	records := c.inventory("kubelet", "renews")
