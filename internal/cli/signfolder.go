@@ -28,7 +28,7 @@ type signFolderCmd struct {
 }
 
 func (signFolderCmd) Help() string {
-	return `Writes each certificate beside its request or into its kubeconfig, and adds the CA bundles and the service-account key, so that kubeadm accepts the folder in external-CA mode. If any request would be refused, none is signed. --ttl does not lengthen super-admin.conf. A node's enrolment token is revoked once all files are written.
+	return `Writes each certificate beside its request or into its kubeconfig, and adds the CA bundles, etcd's CRL and the service-account key, so that kubeadm accepts the folder in external-CA mode. If any request would be refused, none is signed. --ttl does not lengthen super-admin.conf. A node's enrolment token is revoked once all files are written.
 
 	kubeadm certs generate-csr --config kubeadm.yaml
 	caserver sign-folder /etc/kubernetes -c prod`
@@ -134,6 +134,12 @@ func (s *folderSigning) complete(ctx context.Context, results []*signedRequest) 
 		if err := s.planBundle(ctx, kubeadm.CAByName(r.request.CA)); err != nil {
 			return err
 		}
+		// A member that is told to read the CRL refuses everyone without one.
+		if r.Profile == "etcd-server" {
+			if err := s.planEtcdCRL(ctx); err != nil {
+				return err
+			}
+		}
 		// A folder that holds only the CSRs is not on the node, so it must not get the service-account key.
 		if _, err := os.Stat(s.folder.Path(r.request.KeyPath())); r.Profile == "apiserver" && err == nil {
 			if err := s.planServiceAccount(ctx); err != nil {
@@ -229,6 +235,14 @@ func (s *folderSigning) planBundle(ctx context.Context, ca kubeadm.CA) error {
 		}
 	}
 	return s.plan(path, publicMode, bundle)
+}
+
+func (s *folderSigning) planEtcdCRL(ctx context.Context) error {
+	crl, err := s.api.GetCRL(ctx, s.Cluster, kubeadm.EtcdCA)
+	if err != nil {
+		return err
+	}
+	return s.plan(s.folder.Path(kubeadm.EtcdRevocationList), publicMode, crl)
 }
 
 func (s *folderSigning) planServiceAccount(ctx context.Context) error {

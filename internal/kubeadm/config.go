@@ -55,6 +55,7 @@ func Config(cluster *openapi.Cluster, node *openapi.Assignment, options ConfigOp
 		shared["kubernetesVersion"] = options.KubernetesVersion
 	}
 	// A stacked member is kubeadm's to add to its cluster.
+	shared["etcd"] = localEtcd()
 	if !has(openapi.ControlPlane) || !has(openapi.Etcd) {
 		var err error
 		if shared["etcd"], err = externalEtcd(cluster, node); err != nil {
@@ -82,6 +83,12 @@ func Config(cluster *openapi.Cluster, node *openapi.Assignment, options ConfigOp
 	return marshalDocuments(first, shared, join)
 }
 
+// localEtcd describes the node's own member, which refuses revoked clients and peers.
+func localEtcd(args ...object) object {
+	crl := path.Join(StandardDir, EtcdRevocationList)
+	return object{"local": object{"extraArgs": append(args, object{"name": "client-crl-file", "value": crl}, object{"name": "peer-crl-file", "value": crl})}}
+}
+
 // externalEtcd describes the members that run on hosts of their own: to one of them, or to a control-plane node.
 func externalEtcd(cluster *openapi.Cluster, node *openapi.Assignment) (object, error) {
 	var endpoints, members []string
@@ -98,7 +105,7 @@ func externalEtcd(cluster *openapi.Cluster, node *openapi.Assignment) (object, e
 	slices.Sort(members)
 	switch {
 	case slices.Contains(node.Roles, openapi.Etcd):
-		return object{"local": object{"extraArgs": []object{{"name": "initial-cluster", "value": strings.Join(members, ",")}}}}, nil
+		return localEtcd(object{"name": "initial-cluster", "value": strings.Join(members, ",")}), nil
 	case len(endpoints) == 0:
 		return nil, fmt.Errorf("cluster %q has no etcd node. Give node %q the role etcd, or register the members first", cluster.Name, node.Node)
 	}

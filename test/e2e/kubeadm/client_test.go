@@ -12,6 +12,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -202,7 +203,9 @@ func (c *cluster) wantNoCrash(since time.Time) {
 	c.t.Helper()
 	for _, h := range c.Hosts {
 		if crashes := h.Crashes(since); len(crashes) > 0 {
-			c.t.Errorf("on %s, programs ended by themselves:\n%s", h.Name, strings.Join(crashes, "\n"))
+			// An API server gives up when the kubelet is slow to start its etcd.
+			delays := regexp.MustCompile(`.*Error syncing pod.*`).FindAllString(h.Journal(since, "-u kubelet"), -1)
+			c.t.Errorf("on %s, programs ended by themselves:\n%s", h.Name, strings.Join(append(crashes, delays...), "\n"))
 		}
 	}
 }

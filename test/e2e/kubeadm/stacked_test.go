@@ -31,6 +31,7 @@ func TestAStackedClusterIsBuiltRotatedUpgradedAndRejoined(t *testing.T) {
 		}
 		wantText(t, c.admin.Run("caserver cluster rotate prod --dry-run"), "apiserver, 3 times", "kubelet, 3 times on cp1, cp2, cp3, w1")
 	})
+	c.step("revocation", func() { u.revokeUnnoticed("cp1", "cp2", "cp3") })
 	c.step("rotations", func() {
 		began, old := time.Now(), c.keptCredentials()
 		u.rotateEverything("etcd")
@@ -47,6 +48,8 @@ func TestAStackedClusterIsBuiltRotatedUpgradedAndRejoined(t *testing.T) {
 	c.step("the user still works", func() {
 		harness.Eventually(t, "a write", u.write)
 		c.awaitQuiet()
+		// One member has been upgraded by each command, and one has joined again.
+		c.revokeEtcdClient(time.Minute, "cp1", "cp2", "cp3")
 		for _, h := range c.nodes {
 			h.Run("caserver check /etc/kubernetes; test -z \"$(find /etc/kubernetes -name '*ca.key')\"")
 		}
