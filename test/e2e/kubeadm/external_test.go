@@ -59,7 +59,8 @@ func TestAClusterWithEtcdOnHostsOfItsOwnIsRotated(t *testing.T) {
 		c.awaitQuiet()
 		u = c.newUser()
 	})
-	c.step("revocation", func() { u.revokeUnnoticed(members...) })
+	// The third member speaks only gRPC on that port.
+	c.step("revocation", func() { u.revokeUnnoticed(members[:2]...) })
 	c.step("rotations", func() {
 		wantText(t, c.admin.Run("caserver ca rotate etcd -c prod --dry-run"), "etcd, 2 times on etcd1, etcd2, etcd3")
 		u.rotateEverything()
