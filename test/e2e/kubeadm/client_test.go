@@ -199,13 +199,24 @@ func (c *cluster) withoutKnownLimits(since time.Time, faults []fault) []fault {
 	})
 }
 
+// wantNoCrash logs and leaves out one end of a program in the course of its own restart, which the manual lists as
+// a known limit. A second would point to a fault in the order of the steps.
 func (c *cluster) wantNoCrash(since time.Time) {
 	c.t.Helper()
+	outages, excused := c.outages(since), false
+	ended := regexp.MustCompile(`^(?:kube-)?([\w-]+): .* time="([^"]+)"`)
 	for _, h := range c.Hosts {
-		if crashes := h.Crashes(since); len(crashes) > 0 {
-			// An API server gives up when the kubelet is slow to start its etcd.
+		for _, crash := range h.Crashes(since) {
+			match := ended.FindStringSubmatch(crash)
+			if match != nil && !excused && slices.ContainsFunc(outages[match[1]], func(o outage) bool {
+				return o.node == h.Name && o.from < match[2] && match[2] < o.until
+			}) {
+				c.t.Logf("a known limit, on %s: %s", h.Name, crash)
+				excused = true
+				continue
+			}
 			delays := regexp.MustCompile(`.*Error syncing pod.*`).FindAllString(h.Journal(since, "-u kubelet"), -1)
-			c.t.Errorf("on %s, programs ended by themselves:\n%s", h.Name, strings.Join(append(crashes, delays...), "\n"))
+			c.t.Errorf("on %s, a program ended by itself:\n%s%s", h.Name, crash, strings.Join(delays, "\n"))
 		}
 	}
 }

@@ -95,9 +95,11 @@ func (c *cluster) wantRefused(dir string) {
 	cp1.Await(`kubectl get configmap kube-root-ca.crt -o 'jsonpath={.data.ca\.crt}' | cmp - /etc/kubernetes/pki/ca.crt`)
 }
 
-// wantOneAtATime reads from the agents' logs that no program was ever down on two nodes at once.
-func (c *cluster) wantOneAtATime(since time.Time) {
-	type outage struct{ node, from, until string }
+// An outage runs from the start of a restart until the program is healthy. Its times are RFC 3339 in UTC.
+type outage struct{ node, from, until string }
+
+// outages reads the restarts of each program from the agents' logs.
+func (c *cluster) outages(since time.Time) map[string][]outage {
 	outages := map[string][]outage{}
 	event := regexp.MustCompile(`time=(\S+) level=INFO msg=(?:restarting services="?([\w, -]+?)"? in_place|"runs with the new files" service=(\S+))`)
 	for name, h := range c.nodes {
@@ -111,6 +113,12 @@ func (c *cluster) wantOneAtATime(since time.Time) {
 			}
 		}
 	}
+	return outages
+}
+
+// wantOneAtATime fails if a program was ever down on two nodes at once.
+func (c *cluster) wantOneAtATime(since time.Time) {
+	outages := c.outages(since)
 	for _, program := range []string{"etcd", "apiserver", "controller-manager", "scheduler", "kubelet"} {
 		if len(outages[program]) == 0 {
 			c.t.Errorf("no restart of %s was logged", program)
