@@ -88,8 +88,8 @@ func (c *cluster) wantRefused(dir string) {
 	harness.Refused(c.t, cp1.Command("kubectl --kubeconfig "+dir+"/admin.conf get --raw /api"), "Unauthorized")
 	const askEtcd = "curl -fsS --cacert /etc/kubernetes/pki/etcd/ca.crt --cert %s/apiserver-etcd-client.crt --key %[1]s/apiserver-etcd-client.key https://192.0.2.11:2379/health"
 	cp1.Run(fmt.Sprintf(askEtcd, "/etc/kubernetes/pki"))
-	// A member that reads a CRL may close the connection before its alert arrives.
-	harness.Refused(c.t, cp1.Command(fmt.Sprintf(askEtcd, dir)), "curl: (5")
+	// A member that reads a CRL may close the connection before its alert arrives, which curl reports in several ways.
+	harness.Refused(c.t, cp1.Command(fmt.Sprintf(askEtcd, dir)), "curl: (")
 	cp1.Run("! cmp -s " + dir + "/sa.key /etc/kubernetes/pki/sa.key")
 	// Pods are handed the new CA alone.
 	cp1.Await(`kubectl get configmap kube-root-ca.crt -o 'jsonpath={.data.ca\.crt}' | cmp - /etc/kubernetes/pki/ca.crt`)
